@@ -3,6 +3,7 @@
 
 #include "common/failure.h"
 #include "common/validate.h"
+#include "cpu/machine.h"
 #include "cpu/merge.h"
 #include "cpu/paths.h"
 #include "tilewise/tilewise.h"
@@ -19,7 +20,7 @@ void require(bool holds, const char* message) {
 double multiply_adds(const Problem& p) {
   constexpr double kReading = 12;
   double pairs = 0;
-  for (int64_t b = 0; b < p.batch && p.kv_heads > 0; ++b) {
+  for (int64_t b = 0; b < p.batch; ++b) {
     const Sequence s = p.sequence(b);
     const Range keys = p.keys_of_any(s, {0, s.queries});
     pairs +=
@@ -29,6 +30,7 @@ double multiply_adds(const Problem& p) {
 }
 
 Problem checked(const tilewise_attention_args* args, Pass pass) {
+  const FloatMode mode(FloatMode::standard());  // for the rounding of scale and softcap
   const Problem problem = validate(args, pass);
   validate_indices(*args, problem);
   return problem;
@@ -90,11 +92,13 @@ tilewise_status tilewise_cpu_attention_backward(const tilewise_attention_args* a
 }
 
 tilewise_status tilewise_cpu_merge(const tilewise_merge_args* args, tilewise_error* error) {
+  const cpu::FloatMode mode(cpu::FloatMode::standard());
   return guarded(error, [&] { cpu::merge(validate(args)); });
 }
 
 tilewise_status tilewise_merge_block(const float* scores, const float* values, int64_t n, int64_t dv, float* m,
                                      float* total, float* acc, tilewise_error* error) {
+  const cpu::FloatMode mode(cpu::FloatMode::standard());
   return guarded(error, [&] {
     cpu::require(n >= 0, "n must not be negative");
     cpu::require(dv >= 0, "dv must not be negative");

@@ -19,7 +19,7 @@ namespace {
 
 #if defined(__x86_64__)
 
-constexpr uint64_t kFlushToZero = 0x9fc0;
+constexpr uint64_t kStandard = 0x1f80, kFlushToZero = 0x9fc0;
 uint64_t read_float_mode() { return _mm_getcsr(); }
 void write_float_mode(uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
 void spin_hint() { _mm_pause(); }
@@ -47,7 +47,7 @@ Features detect() {
 
 #elif defined(__aarch64__)
 
-constexpr uint64_t kFlushToZero = 1 << 24;
+constexpr uint64_t kStandard = 0, kFlushToZero = 1 << 24;
 uint64_t read_float_mode() {
   uint64_t mode;
   __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
@@ -64,7 +64,7 @@ Features detect() {
 
 #else
 
-constexpr uint64_t kFlushToZero = 0;
+constexpr uint64_t kStandard = 0, kFlushToZero = 0;
 uint64_t read_float_mode() { return 0; }
 void write_float_mode(uint64_t) {}
 void spin_hint() {}
@@ -101,6 +101,7 @@ int available_cpus() {
 void relax() { spin_hint(); }
 
 uint64_t FloatMode::current() { return read_float_mode(); }
+uint64_t FloatMode::standard() { return kStandard; }
 uint64_t FloatMode::flush_to_zero() { return kFlushToZero; }
 FloatMode::FloatMode(uint64_t mode) : saved_(read_float_mode()) { write_float_mode(mode); }
 FloatMode::~FloatMode() { write_float_mode(saved_); }

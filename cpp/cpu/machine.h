@@ -25,7 +25,8 @@ void relax();
 class FloatMode {
  public:
   static uint64_t current();
-  static uint64_t flush_to_zero();  // and round to nearest, with no traps
+  static uint64_t standard();       // round to nearest, with no traps
+  static uint64_t flush_to_zero();  // the same, with subnormals as zero
 
   explicit FloatMode(uint64_t mode);
   FloatMode(const FloatMode&) = delete;

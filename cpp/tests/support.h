@@ -80,12 +80,15 @@ struct RandomCall {
   }
   RandomCall(const RandomCall&) = delete;
 
-  // The bytes of every result.
   std::vector<unsigned char> run_both_passes() {
     CHECK(tilewise_cpu_attention(&args, nullptr) == TILEWISE_OK);
     CHECK(tilewise_cpu_attention_backward(&args, nullptr) == TILEWISE_OK);
+    return result_bytes();
+  }
+
+  std::vector<unsigned char> result_bytes() const {
     std::vector<unsigned char> all;
-    for (auto& [name, result] : results) all.insert(all.end(), result.bytes.begin(), result.bytes.end());
+    for (const auto& [name, result] : results) all.insert(all.end(), result.bytes.begin(), result.bytes.end());
     return all;
   }
 };

@@ -90,35 +90,81 @@ void test_a_path_that_cannot_run_here_does_not_fall_back() {
   CHECK(tilewise_cpu_path(-1, nullptr) == nullptr);
 }
 
+// Bytes past the end of the workspace show an overrun even without a sanitizer.
+void run_in_dirty_workspace(Args args, tilewise_status (*pass)(const Args*, tilewise_error*)) {
+  constexpr size_t kFence = 4096;
+  CHECK(tilewise_cpu_workspace_size(&args, &args.workspace_size, nullptr) == TILEWISE_OK);
+  CHECK(posix_memalign(&args.workspace, 256, args.workspace_size + kFence) == 0);
+  std::memset(args.workspace, 0xff, args.workspace_size + kFence);
+  CHECK(pass(&args, nullptr) == TILEWISE_OK);
+  const auto* fence = static_cast<unsigned char*>(args.workspace) + args.workspace_size;
+  CHECK(std::count(fence, fence + kFence, 0xff) == kFence);
+  std::free(args.workspace);
+}
+
 void test_a_workspace_of_the_reported_size_serves_whatever_it_holds() {
   for (const std::string& path : runnable_paths()) {
     for (const auto& [nq, nk] : {std::pair{1, 2100}, std::pair{70, 131}}) {
-      RandomCall call(TILEWISE_BFLOAT16, 2, nq, nk, 37);
-      call.args.path = path.c_str();
-      const auto allocating = call.run_both_passes();
-
-      Args forward = call.args;
+      RandomCall allocating(TILEWISE_BFLOAT16, 2, nq, nk, 37), supplied(TILEWISE_BFLOAT16, 2, nq, nk, 37);
+      allocating.args.path = supplied.args.path = path.c_str();
+      Args forward = supplied.args;
       forward.dout = {};
-      size_t forward_bytes, backward_bytes;
-      CHECK(tilewise_cpu_workspace_size(&forward, &forward_bytes, nullptr) == TILEWISE_OK);
-      CHECK(tilewise_cpu_workspace_size(&call.args, &backward_bytes, nullptr) == TILEWISE_OK);
-      call.args.workspace_size = std::max(forward_bytes, backward_bytes);
-      CHECK(posix_memalign(&call.args.workspace, 256, call.args.workspace_size + 1) == 0);
-      std::memset(call.args.workspace, 0xff, call.args.workspace_size);
-      CHECK(call.run_both_passes() == allocating);
-      std::free(call.args.workspace);
+      run_in_dirty_workspace(forward, tilewise_cpu_attention);
+      run_in_dirty_workspace(supplied.args, tilewise_cpu_attention_backward);
+      CHECK(supplied.result_bytes() == allocating.run_both_passes());
     }
   }
 }
 
+// The usual bits come out under every rounding mode, and the mode is the caller's again afterwards.
+template <class Run>
+void expect_no_effect_of_rounding_mode(const Run& run) {
+  const auto usual = run();
+  for (int mode : {FE_UPWARD, FE_DOWNWARD}) {
+    std::fesetround(mode);
+    CHECK(run() == usual);
+    const volatile float smallest = 0x1p-149f, one = 1;
+    CHECK(mode == FE_UPWARD ? one + smallest > one : one - smallest < one);
+    std::fesetround(FE_TONEAREST);
+  }
+}
+
 void test_the_callers_rounding_mode_is_ignored_and_kept() {
-  RandomCall call(TILEWISE_FLOAT32, 1, 20, 20, 16);
-  const auto usual = call.run_both_passes();
-  std::fesetround(FE_UPWARD);
-  CHECK(call.run_both_passes() == usual);
-  const volatile float smallest = 0x1p-149f, one = 1;
-  CHECK(one + smallest > one);
-  std::fesetround(FE_TONEAREST);
+  constexpr int64_t kRows = 20, kD = 37;  // the default scale of this head size has to be rounded
+  RandomCall call(TILEWISE_FLOAT32, 1, kRows, kRows, kD);
+  expect_no_effect_of_rounding_mode([&] { return call.run_both_passes(); });
+
+  std::mt19937 generator(2);
+  const auto random = [&](std::vector<int64_t> shape) { return Array::random(TILEWISE_FLOAT32, shape, generator); };
+  Array a = random({kRows, kD}), b = random({kRows, kD}), lse_a = random({kRows}), lse_b = random({kRows});
+  expect_no_effect_of_rounding_mode([&] {
+    Array out = a, lse = lse_a;
+    const tilewise_merge_args args{sizeof args,    a.tensor(),   lse_a.tensor(), b.tensor(),
+                                   lse_b.tensor(), out.tensor(), lse.tensor(),   nullptr};
+    CHECK(tilewise_cpu_merge(&args, nullptr) == TILEWISE_OK);
+    return std::pair{out.bytes, lse.bytes};
+  });
+  expect_no_effect_of_rounding_mode([&] {
+    const auto floats = [](Array& x) { return static_cast<float*>(x.tensor().data); };
+    float m = -INFINITY, total = 0;
+    std::vector<float> acc(kD);
+    CHECK(tilewise_merge_block(floats(lse_a), floats(a), kRows, kD, &m, &total, acc.data(), nullptr) == TILEWISE_OK);
+    return std::pair{total, acc};
+  });
+}
+
+// Merging two empty parts takes log(0), which would end a program that traps on division by zero.
+void test_floating_point_traps_do_not_fire() {
+#ifdef __GLIBC__
+  float part = 0, empty = -INFINITY, out = NAN, lse = NAN;
+  const auto one = [](float& x, int32_t rank) { return tilewise_tensor{&x, TILEWISE_FLOAT32, rank, {1, 1}, {1, 1}}; };
+  const tilewise_merge_args args{sizeof args,   one(part, 2), one(empty, 1), one(part, 2),
+                                 one(empty, 1), one(out, 2),  one(lse, 1),   nullptr};
+  feenableexcept(FE_INVALID | FE_DIVBYZERO);
+  CHECK(tilewise_cpu_merge(&args, nullptr) == TILEWISE_OK);
+  fedisableexcept(FE_ALL_EXCEPT);
+  CHECK(out == 0 && lse == -INFINITY);
+#endif
 }
 
 }  // namespace
@@ -129,4 +175,5 @@ int main() {
   test_a_path_that_cannot_run_here_does_not_fall_back();
   test_a_workspace_of_the_reported_size_serves_whatever_it_holds();
   test_the_callers_rounding_mode_is_ignored_and_kept();
+  test_floating_point_traps_do_not_fire();
 }
