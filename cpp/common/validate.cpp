@@ -25,6 +25,14 @@ const Argument& floating(const Argument& x) {
 
 const Argument& integer(const Argument& x) { return x.require_dtype({TILEWISE_INT32, TILEWISE_INT64}); }
 
+// In C, `.window_left = 256` compiles, and puts the number in is_set.
+template <class Optional>
+bool is_set(const char* name, const Optional& x) {
+  if (x.is_set != 0 && x.is_set != 1)
+    reject(std::string(name) + ".is_set is " + to_string(x.is_set) + "; it must be 0 or 1, as in {1, value}");
+  return x.is_set;
+}
+
 // q, k, v, out or a gradient: [B, H, N, D], or [tokens, H, D].
 View rows_view(const Argument& x) { return x.rank() == 3 ? x.view({2, 1, 3}) : x.view({0, 1, 2, 3}); }
 int64_t rows_of(const Argument& x) { return x.size(x.rank() == 3 ? 0 : 2); }
@@ -121,17 +129,17 @@ class Reader {
   }
 
   static int64_t window_side(const char* name, tilewise_optional_int side) {
-    if (!side.is_set) return kFar;
+    if (!is_set(name, side)) return kFar;
     if (side.value < 0)
       reject(std::string(name) + " is " + to_string(side.value) + "; it must be at least 0, or unset");
     return std::min(side.value, kFar);
   }
 
   void numbers() {
-    const double scale = a.scale.is_set ? a.scale.value : 1 / std::sqrt(double(p.d));
+    const double scale = is_set("scale", a.scale) ? a.scale.value : 1 / std::sqrt(double(p.d));
     if (!std::isfinite(scale)) reject("scale is " + to_string(scale) + "; it must be finite");
     p.scale = float(clamp<double>(scale, -FLT_MAX, FLT_MAX));
-    if (a.softcap.is_set) {
+    if (is_set("softcap", a.softcap)) {
       if (!(a.softcap.value > 0 && std::isfinite(a.softcap.value)))
         reject("softcap is " + to_string(a.softcap.value) + "; it must be positive and finite, or unset");
       // Within the contract's range, a cap beyond these bounds gives the same weights as the bound does.
@@ -140,7 +148,7 @@ class Reader {
     p.left = window_side("window_left", a.window_left);
     p.right = window_side("window_right", a.window_right);
     if (a.causal) p.right = 0;
-    p.has_q_offset = a.q_offset.is_set != 0;
+    p.has_q_offset = is_set("q_offset", a.q_offset);
     p.q_offset = p.has_q_offset ? a.q_offset.value : 0;
     if (p.q_offset != clamp(p.q_offset, -kFar / 2, kFar / 2))
       reject("q_offset is " + to_string(p.q_offset) + "; it must be within 2^59 of 0");

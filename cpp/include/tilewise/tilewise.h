@@ -56,6 +56,7 @@ typedef struct tilewise_tensor {
   int64_t strides[4];
 } tilewise_tensor;
 
+/* An option that is a number: {1, value} sets it, and {0, 0} leaves it at its default. */
 typedef struct tilewise_optional_int {
   int32_t is_set;
   int64_t value;
