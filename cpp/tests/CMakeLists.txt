@@ -9,6 +9,12 @@ endforeach()
 find_package(Threads REQUIRED)
 target_link_libraries(tilewise_test_threads PRIVATE Threads::Threads)
 
+# It passes by compiling.
+add_library(tilewise_test_layout OBJECT test_layout.c)
+set_target_properties(tilewise_test_layout PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF)
+target_compile_options(tilewise_test_layout PRIVATE -Wall -Wextra -pedantic-errors)
+target_link_libraries(tilewise_test_layout PRIVATE tilewise::cpu)
+
 add_test(NAME api COMMAND tilewise_test_api)
 add_test(NAME threads COMMAND tilewise_test_threads)
 
