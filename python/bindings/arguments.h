@@ -88,32 +88,29 @@ class Arguments {
   }
 
   void set(std::string_view name, py::handle value) {
-#define TENSOR(field)    \
-  {                      \
-    #field, &Args::field \
-  }
-    static constexpr std::pair<std::string_view, tilewise_tensor Args::*> kTensors[] = {TENSOR(q),
-                                                                                        TENSOR(k),
-                                                                                        TENSOR(v),
-                                                                                        TENSOR(out),
-                                                                                        TENSOR(lse),
-                                                                                        TENSOR(kv_lens),
-                                                                                        TENSOR(mask),
-                                                                                        TENSOR(bias),
-                                                                                        TENSOR(alibi_slopes),
-                                                                                        TENSOR(sinks),
-                                                                                        TENSOR(block_mask),
-                                                                                        TENSOR(page_table),
-                                                                                        TENSOR(cu_seqlens_q),
-                                                                                        TENSOR(cu_seqlens_k),
-                                                                                        TENSOR(dout),
-                                                                                        TENSOR(dlse),
-                                                                                        TENSOR(dq),
-                                                                                        TENSOR(dk),
-                                                                                        TENSOR(dv),
-                                                                                        TENSOR(dbias),
-                                                                                        TENSOR(dsinks)};
-#undef TENSOR
+    static constexpr std::pair<std::string_view, tilewise_tensor Args::*> kTensors[] = {
+        {"q", &Args::q},
+        {"k", &Args::k},
+        {"v", &Args::v},
+        {"out", &Args::out},
+        {"lse", &Args::lse},
+        {"kv_lens", &Args::kv_lens},
+        {"mask", &Args::mask},
+        {"bias", &Args::bias},
+        {"alibi_slopes", &Args::alibi_slopes},
+        {"sinks", &Args::sinks},
+        {"block_mask", &Args::block_mask},
+        {"page_table", &Args::page_table},
+        {"cu_seqlens_q", &Args::cu_seqlens_q},
+        {"cu_seqlens_k", &Args::cu_seqlens_k},
+        {"dout", &Args::dout},
+        {"dlse", &Args::dlse},
+        {"dq", &Args::dq},
+        {"dk", &Args::dk},
+        {"dv", &Args::dv},
+        {"dbias", &Args::dbias},
+        {"dsinks", &Args::dsinks},
+    };
     for (const auto& [known, field] : kTensors)
       if (name == known) {
         args.*field = tensor_of(name, value);
