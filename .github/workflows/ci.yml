@@ -16,6 +16,8 @@ jobs:
     runs-on: ubuntu-24.04
     container: nvidia/cuda:13.0.0-devel-ubuntu24.04  # for nvcc; there is no GPU
     timeout-minutes: 240
+    env:
+      DEBIAN_FRONTEND: noninteractive  # or tzdata, which python3 brings, asks for a time zone
     steps:
       - run: apt-get update -qq && apt-get install -y -qq git python3-dev python3-venv
       - run: git config --system --add safe.directory '*'
