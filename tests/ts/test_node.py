@@ -28,7 +28,7 @@ def run(*command, **how):
 def test_javascript(node, path):
     done = run(node, path, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "# pass 0" not in done.stdout
+    assert " pass 0\n" not in done.stdout
 
 
 @pytest.mark.slow

@@ -56,6 +56,20 @@ def test_it_installs_alone_and_runs(node, project):
     assert output(node, "main.js", cwd=project) == "3 2 4096\n"
 
 
+def test_it_exports_these_names(node, project):
+    """A release may add to them, and never take one away."""
+    script = 'for (const name of ["tilewise", "tilewise/cost"]) console.log(Object.keys(await import(name)).join(" "))'
+    assert output(node, "--input-type=module", "--eval", script, cwd=project).splitlines() == [
+        "UnsupportedError attention attentionBackward attentionVarlen backends decode encode merge mergeBlock",
+        "GPUS estimate machineOf ridgeOf",
+    ]
+
+
+def test_its_runner_greets(node, project):
+    done = subprocess.run([node, project / "node_modules/.bin/tilewise-runner"], input=b"", capture_output=True)
+    assert (done.returncode, json.loads(done.stdout)["protocol"]) == (0, 1)
+
+
 def test_its_types_check(project):
     tsc = TS / "node_modules" / ".bin" / "tsc"
     if not tsc.exists():

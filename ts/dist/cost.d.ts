@@ -41,5 +41,5 @@ export interface CostOptions {
  * The cost of attention over `n` queries and `n` keys. `tiled` fetches K and V from main memory again for each block
  * of queries, and `tiledCached` finds them in a cache after the first time. A real kernel lies between the two.
  */
-export declare function estimate(n: number, d: number, tile: number, { dtype, causal, machine }?: CostOptions): Record<"materialised" | "tiled" | "tiledCached", Cost>;
+export declare function estimate(n: number, d: number, tile: number, options?: CostOptions): Record<"materialised" | "tiled" | "tiledCached", Cost>;
 export {};

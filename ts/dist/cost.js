@@ -3,14 +3,21 @@
  * This is the twin of Python's `tilewise.cost`, and docs/cost.md derives the formulas.
  */
 import { FLOATS, STORAGE } from "./dtypes.js";
-import { integer, positive, wrongValue } from "./errors.js";
+import { flag, integer, knownOptions, positive, wrongValue } from "./errors.js";
 const STATE_BYTES = 4; // scores, m, total and acc are float32 on chip
 const MAX_SIZE = 2 ** 40;
 /** Nominal peaks of the SXM parts (the A100 has 40 GB): dense 16-bit TFLOP/s, float32 TFLOP/s, and GB/s. */
 export const GPUS = { a100: [312, 19.5, 1555], h100: [989, 67, 3350], h200: [989, 67, 4800] };
+function bytesOf(dtype) {
+    if (!FLOATS.includes(dtype))
+        throw wrongValue("dtype", FLOATS.join(" or "), dtype);
+    return STORAGE[dtype].BYTES_PER_ELEMENT;
+}
 export function machineOf(gpu, dtype) {
+    if (!Object.hasOwn(GPUS, gpu))
+        throw wrongValue("gpu", `one of ${Object.keys(GPUS).join(", ")}`, gpu);
     const [half, single, bandwidth] = GPUS[gpu];
-    return { tflops: dtype === "float32" ? single : half, bandwidth };
+    return { tflops: bytesOf(dtype) === 4 ? single : half, bandwidth };
 }
 /** The FLOPs per byte above which arithmetic binds. */
 export const ridgeOf = ({ tflops, bandwidth }) => (1e3 * tflops) / bandwidth;
@@ -31,14 +38,14 @@ function visits(n, tile, causal) {
  * The cost of attention over `n` queries and `n` keys. `tiled` fetches K and V from main memory again for each block
  * of queries, and `tiledCached` finds them in a cache after the first time. A real kernel lies between the two.
  */
-export function estimate(n, d, tile, { dtype = "float16", causal = false, machine = machineOf("h100", dtype) } = {}) {
+export function estimate(n, d, tile, options = {}) {
     for (const [name, value] of Object.entries({ n, d, tile }))
         integer(name, value, 1, MAX_SIZE);
-    if (!FLOATS.includes(dtype))
-        throw wrongValue("dtype", FLOATS.join(" or "), dtype);
-    const size = STORAGE[dtype].BYTES_PER_ELEMENT;
+    const given = knownOptions("estimate", options, ["dtype", "causal", "machine"]);
+    const { dtype = "float16", causal = false, machine = machineOf("h100", dtype) } = given;
+    const size = bytesOf(dtype);
     const side = Math.min(tile, n);
-    const { keys, scores } = visits(n, side, causal);
+    const { keys, scores } = visits(n, side, flag("causal", causal));
     const tiles = {
         scoreSlots: side * side,
         multiplyAdds: 2 * scores * d,

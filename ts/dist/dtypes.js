@@ -1,4 +1,5 @@
 /** The element types, and conversions for the two that JavaScript lacks. */
+import { wrongValue } from "./errors.js";
 export const FLOATS = ["float32", "float16", "bfloat16"];
 /** The typed array that holds each dtype. 16-bit floats are held as their bits. */
 export const STORAGE = {
@@ -19,6 +20,12 @@ const EXPONENT_GAP = (127 - 15) << 23; // between the exponent biases of float32
 function roundOff(word, bits) {
     return (word + (1 << (bits - 1)) - 1 + ((word >>> bits) & 1)) >>> bits;
 }
+/** Puts `value` in `asFloat`, with the lowest bit set if it does not fit. Rounding to nearest could invent a tie. */
+function storeRoundedToOdd(value) {
+    asFloat[0] = value;
+    if (asFloat[0] !== value && (asBits[0] & 1) === 0)
+        asBits[0] += Math.abs(asFloat[0]) < Math.abs(value) ? 1 : -1;
+}
 function decodeFloat16(bits) {
     const magnitude = bits & 0x7fff;
     const sign = bits & 0x8000 ? -1 : 1;
@@ -32,7 +39,7 @@ function decodeFloat16(bits) {
 function encodeFloat16(value) {
     if (Number.isNaN(value))
         return 0x7e00;
-    asFloat[0] = value;
+    storeRoundedToOdd(value);
     const sign = (asBits[0] >>> 16) & 0x8000;
     const magnitude = Math.abs(asFloat[0]);
     if (magnitude >= FLOAT16_OVERFLOW)
@@ -49,18 +56,24 @@ function decodeBfloat16(bits) {
 function encodeBfloat16(value) {
     if (Number.isNaN(value))
         return 0x7fc0;
-    asFloat[0] = value;
+    storeRoundedToOdd(value);
     return roundOff(asBits[0], 16);
+}
+/** An element of any other dtype is stored as the number that it is. */
+function asItIs(number, dtype) {
+    if (dtype === "float32" || Object.hasOwn(STORAGE, dtype))
+        return number;
+    throw wrongValue("dtype", `one of ${Object.keys(STORAGE).join(", ")}`, dtype);
 }
 /** The number that a stored element stands for. */
 export function decode(element, dtype) {
     if (dtype === "float16")
         return decodeFloat16(element);
-    return dtype === "bfloat16" ? decodeBfloat16(element) : element;
+    return dtype === "bfloat16" ? decodeBfloat16(element) : asItIs(element, dtype);
 }
 /** The element to store for a number, rounded to nearest. */
 export function encode(value, dtype) {
     if (dtype === "float16")
         return encodeFloat16(value);
-    return dtype === "bfloat16" ? encodeBfloat16(value) : value;
+    return dtype === "bfloat16" ? encodeBfloat16(value) : asItIs(value, dtype);
 }

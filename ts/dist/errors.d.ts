@@ -10,3 +10,6 @@ export declare function isRecord(value: unknown): value is Record<string, unknow
 export declare function integer(name: string, value: unknown, low?: number, high?: number): number;
 export declare function finite(name: string, value: unknown): number;
 export declare function positive(name: string, value: unknown): number;
+export declare function flag(name: string, value: unknown): boolean;
+/** The options that are set. It refuses unknown names, because a misspelt option would silently give another answer. */
+export declare function knownOptions(operation: string, options: unknown, known: readonly string[]): Record<string, unknown>;

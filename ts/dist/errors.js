@@ -48,3 +48,19 @@ export function positive(name, value) {
         throw wrongValue(name, "positive", value);
     return number;
 }
+export function flag(name, value) {
+    if (typeof value !== "boolean")
+        throw wrongType(name, "true or false", value);
+    return value;
+}
+/** The options that are set. It refuses unknown names, because a misspelt option would silently give another answer. */
+export function knownOptions(operation, options, known) {
+    if (!isRecord(options))
+        throw wrongType("options", "an object", options);
+    const given = Object.entries(options).filter(([, value]) => value !== undefined && value !== null);
+    for (const [name] of given) {
+        if (!known.includes(name))
+            throw new TypeError(`${operation} has no option ${name}; it takes ${known.join(", ")}`);
+    }
+    return Object.fromEntries(given);
+}

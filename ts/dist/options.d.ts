@@ -67,6 +67,5 @@ declare const TAKES: {
     attentionVarlen: ("alibiSlopes" | "backend" | "blockSize" | "causal" | "kvLens" | "pageTable" | "qOffset" | "returnLse" | "scale" | "sinks" | "softcap" | "window")[];
     attentionBackward: ("alibiSlopes" | "backend" | "bias" | "blockMask" | "blockSize" | "causal" | "cuSeqlensK" | "cuSeqlensQ" | "deterministic" | "dlse" | "kvLens" | "mask" | "qOffset" | "scale" | "sinks" | "softcap" | "window")[];
 };
-/** Refuses unknown names, because a misspelt option would silently give another answer. */
 export declare function givenOptions(operation: keyof typeof TAKES, options: unknown): Given;
 export {};

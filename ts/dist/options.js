@@ -1,5 +1,5 @@
 /** The options of a call. `null` or `undefined` leaves one at its default. */
-import { isRecord, wrongType } from "./errors.js";
+import { knownOptions } from "./errors.js";
 const SHARED = [
     "scale",
     "causal",
@@ -19,15 +19,6 @@ const TAKES = {
     attentionVarlen: [...SHARED, ...FORWARD],
     attentionBackward: [...SHARED, ...DENSE_ONLY, "dlse", "cuSeqlensQ", "cuSeqlensK", "deterministic"],
 };
-/** Refuses unknown names, because a misspelt option would silently give another answer. */
 export function givenOptions(operation, options) {
-    if (!isRecord(options))
-        throw wrongType("options", "an object", options);
-    const known = TAKES[operation];
-    const given = Object.entries(options).filter(([, value]) => value !== undefined && value !== null);
-    for (const [name] of given) {
-        if (!known.includes(name))
-            throw new TypeError(`${operation} has no option ${name}; it takes ${known.join(", ")}`);
-    }
-    return Object.fromEntries(given);
+    return knownOptions(operation, options, TAKES[operation]);
 }

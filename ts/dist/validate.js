@@ -1,6 +1,6 @@
 /** Turns the arguments of a call into a `Problem`, or throws an error that names the one at fault. */
 import { FLOATS } from "./dtypes.js";
-import { describe, finite, integer, positive, wrongType, wrongValue } from "./errors.js";
+import { describe, finite, flag, integer, positive, wrongType, wrongValue } from "./errors.js";
 import { DENSE_ONLY } from "./options.js";
 import { address, broadcast, expectShape, read, rearrange, toNumbers, toView } from "./tensor.js";
 const MAX_HEAD_DIM = 256;
@@ -119,10 +119,8 @@ function layoutOf(q, k, given, packed) {
     return { sequences, pageTable };
 }
 function reachOf({ causal = false, window = [null, null] }) {
-    if (typeof causal !== "boolean")
-        throw wrongType("causal", "true or false", causal);
     const [left, right] = pair("window", window, "[left, right]").map((bound, side) => bound === null || bound === undefined ? Infinity : integer(`window[${side}]`, bound, 0));
-    return { left, right: causal ? 0 : right };
+    return { left, right: flag("causal", causal) ? 0 : right };
 }
 function masksOf(q, keys, given) {
     const [height, width] = pair("blockSize", given.blockSize ?? [128, 128], "[queries, keys]").map((size, axis) => integer(`blockSize[${axis}]`, size, 1));

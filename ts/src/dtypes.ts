@@ -1,5 +1,7 @@
 /** The element types, and conversions for the two that JavaScript lacks. */
 
+import { wrongValue } from "./errors.js";
+
 export type FloatDtype = "float32" | "float16" | "bfloat16";
 export type Dtype = FloatDtype | "bool" | "int32" | "int64";
 
@@ -28,6 +30,12 @@ function roundOff(word: number, bits: number): number {
   return (word + (1 << (bits - 1)) - 1 + ((word >>> bits) & 1)) >>> bits;
 }
 
+/** Puts `value` in `asFloat`, with the lowest bit set if it does not fit. Rounding to nearest could invent a tie. */
+function storeRoundedToOdd(value: number): void {
+  asFloat[0] = value;
+  if (asFloat[0] !== value && (asBits[0] & 1) === 0) asBits[0] += Math.abs(asFloat[0]) < Math.abs(value) ? 1 : -1;
+}
+
 function decodeFloat16(bits: number): number {
   const magnitude = bits & 0x7fff;
   const sign = bits & 0x8000 ? -1 : 1;
@@ -39,7 +47,7 @@ function decodeFloat16(bits: number): number {
 
 function encodeFloat16(value: number): number {
   if (Number.isNaN(value)) return 0x7e00;
-  asFloat[0] = value;
+  storeRoundedToOdd(value);
   const sign = (asBits[0] >>> 16) & 0x8000;
   const magnitude = Math.abs(asFloat[0]);
   if (magnitude >= FLOAT16_OVERFLOW) return sign | 0x7c00;
@@ -55,18 +63,24 @@ function decodeBfloat16(bits: number): number {
 
 function encodeBfloat16(value: number): number {
   if (Number.isNaN(value)) return 0x7fc0;
-  asFloat[0] = value;
+  storeRoundedToOdd(value);
   return roundOff(asBits[0], 16);
+}
+
+/** An element of any other dtype is stored as the number that it is. */
+function asItIs(number: number, dtype: Dtype): number {
+  if (dtype === "float32" || Object.hasOwn(STORAGE, dtype)) return number;
+  throw wrongValue("dtype", `one of ${Object.keys(STORAGE).join(", ")}`, dtype);
 }
 
 /** The number that a stored element stands for. */
 export function decode(element: number, dtype: Dtype): number {
   if (dtype === "float16") return decodeFloat16(element);
-  return dtype === "bfloat16" ? decodeBfloat16(element) : element;
+  return dtype === "bfloat16" ? decodeBfloat16(element) : asItIs(element, dtype);
 }
 
 /** The element to store for a number, rounded to nearest. */
 export function encode(value: number, dtype: Dtype): number {
   if (dtype === "float16") return encodeFloat16(value);
-  return dtype === "bfloat16" ? encodeBfloat16(value) : value;
+  return dtype === "bfloat16" ? encodeBfloat16(value) : asItIs(value, dtype);
 }

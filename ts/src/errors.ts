@@ -44,3 +44,18 @@ export function positive(name: string, value: unknown): number {
   if (number <= 0) throw wrongValue(name, "positive", value);
   return number;
 }
+
+export function flag(name: string, value: unknown): boolean {
+  if (typeof value !== "boolean") throw wrongType(name, "true or false", value);
+  return value;
+}
+
+/** The options that are set. It refuses unknown names, because a misspelt option would silently give another answer. */
+export function knownOptions(operation: string, options: unknown, known: readonly string[]): Record<string, unknown> {
+  if (!isRecord(options)) throw wrongType("options", "an object", options);
+  const given = Object.entries(options).filter(([, value]) => value !== undefined && value !== null);
+  for (const [name] of given) {
+    if (!known.includes(name)) throw new TypeError(`${operation} has no option ${name}; it takes ${known.join(", ")}`);
+  }
+  return Object.fromEntries(given);
+}

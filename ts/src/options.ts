@@ -1,6 +1,6 @@
 /** The options of a call. `null` or `undefined` leaves one at its default. */
 
-import { isRecord, wrongType } from "./errors.js";
+import { knownOptions } from "./errors.js";
 import type { Tensor } from "./tensor.js";
 
 /** An int32 or int64 tensor, or a bare list when it has one axis. */
@@ -91,13 +91,6 @@ const TAKES = {
   attentionBackward: [...SHARED, ...DENSE_ONLY, "dlse", "cuSeqlensQ", "cuSeqlensK", "deterministic"],
 } satisfies Record<string, OptionName[]>;
 
-/** Refuses unknown names, because a misspelt option would silently give another answer. */
 export function givenOptions(operation: keyof typeof TAKES, options: unknown): Given {
-  if (!isRecord(options)) throw wrongType("options", "an object", options);
-  const known: readonly string[] = TAKES[operation];
-  const given = Object.entries(options).filter(([, value]) => value !== undefined && value !== null);
-  for (const [name] of given) {
-    if (!known.includes(name)) throw new TypeError(`${operation} has no option ${name}; it takes ${known.join(", ")}`);
-  }
-  return Object.fromEntries(given);
+  return knownOptions(operation, options, TAKES[operation]);
 }

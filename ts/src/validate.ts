@@ -1,7 +1,7 @@
 /** Turns the arguments of a call into a `Problem`, or throws an error that names the one at fault. */
 
 import { FLOATS, type FloatDtype } from "./dtypes.js";
-import { describe, finite, integer, positive, wrongType, wrongValue } from "./errors.js";
+import { describe, finite, flag, integer, positive, wrongType, wrongValue } from "./errors.js";
 import { DENSE_ONLY, type Given } from "./options.js";
 import type { Problem, Sequence } from "./problem.js";
 import { address, broadcast, expectShape, read, rearrange, toNumbers, toView, type View } from "./tensor.js";
@@ -125,11 +125,10 @@ function layoutOf(q: View, k: View, given: Given, packed: boolean): Pick<Problem
 }
 
 function reachOf({ causal = false, window = [null, null] }: Given): Pick<Problem, "left" | "right"> {
-  if (typeof causal !== "boolean") throw wrongType("causal", "true or false", causal);
   const [left, right] = pair("window", window, "[left, right]").map((bound, side) =>
     bound === null || bound === undefined ? Infinity : integer(`window[${side}]`, bound, 0),
   );
-  return { left, right: causal ? 0 : right };
+  return { left, right: flag("causal", causal) ? 0 : right };
 }
 
 function masksOf(q: View, keys: number, given: Given): Pick<Problem, "mask" | "bias" | "blockMask" | "blockSize"> {

@@ -15,7 +15,11 @@ test("the cost model gives the vectors that Python's gives", () => {
   }
 });
 
-test("a bad size is named", () => {
+test("a bad argument is named", () => {
   assert.throws(() => estimate(4096, 64, 0), /^RangeError: tile/);
   assert.throws(() => estimate(4096, 64, 64, { dtype: "int8" }), /^RangeError: dtype/);
+  assert.throws(() => estimate(4096, 64, 64, { causal: "no" }), /^TypeError: causal/);
+  assert.throws(() => estimate(4096, 64, 64, { gpu: "a100" }), /^TypeError: estimate has no option gpu/);
+  assert.throws(() => machineOf("b200", "float16"), /^RangeError: gpu must be one of a100/);
+  assert.throws(() => machineOf("h100"), /^RangeError: dtype/);
 });

@@ -20,6 +20,18 @@ test("known values", () => {
   );
 });
 
+test("numbers beyond float32 become infinity or zero", () => {
+  for (const [dtype, infinity] of Object.entries(INFINITY_BITS)) {
+    const bits = [1e300, -1e300, 1e-300, -1e-300].map((x) => encode(x, dtype));
+    assert.deepEqual(bits, [infinity, 0x8000 | infinity, 0, 0x8000]);
+  }
+});
+
+test("an unknown dtype is refused", () => {
+  assert.throws(() => encode(1), /^RangeError: dtype must be one of .*float16.*got undefined/);
+  assert.throws(() => decode(0x3c00, "half"), /^RangeError: dtype .*got "half"/);
+});
+
 for (const [dtype, infinity] of Object.entries(INFINITY_BITS)) {
   test(`every ${dtype} survives a round trip, and ties go to even`, () => {
     for (let bits = 0; bits < 0x10000; bits++) {
@@ -28,7 +40,7 @@ for (const [dtype, infinity] of Object.entries(INFINITY_BITS)) {
       assert.equal(decode(encode(value, dtype), dtype), value);
       if ((bits & 0x7fff) >= infinity - 1) continue;
       const gap = decode(bits + 1, dtype) - value;
-      const rounded = [0.49, 0.5, 0.51].map((share) => encode(value + share * gap, dtype));
+      const rounded = [0.5 - 2 ** -30, 0.5, 0.5 + 2 ** -30].map((share) => encode(value + share * gap, dtype));
       assert.deepEqual(rounded, [bits, bits + (bits & 1), bits + 1]);
     }
   });
