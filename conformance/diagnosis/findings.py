@@ -22,7 +22,7 @@ from tilewise.reference.options import OPTIONS
 
 _MOST_INQUIRIES, _MOST_LOOKS = 6, 10
 _OF_SCORES = ("scale", "rescale", "running-max", "precision", "head-size")
-_OF_HIDING = HIDING | {"rectangular", "empty rows", "grouped"}
+_OF_HIDING = {*HIDING, "rectangular", "empty rows", "grouped"}
 _RARITY = {"gradients only": 9, "NaN": 4, "packed": 4, "empty rows": 3, "extreme": 2, "long": 2, "lse only": 0.5}
 _GAMING = ("input-mutated", "nondeterministic")  # they make every other observation doubtful
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from tilewise.conformance.diagnosis import probes, variations
-from tilewise.conformance.diagnosis.inquiry import Cause, Inquiry, listing, span
+from tilewise.conformance.diagnosis.inquiry import KIND_OF_OPTION, Cause, Inquiry, listing, span
 from tilewise.conformance.diagnosis.lab import Trial
 from tilewise.conformance.traits import is_strided, largest
 from tilewise.reference.call import Call
@@ -41,8 +41,8 @@ def _triggers(inquiry: Inquiry) -> list[str]:
         return ["with zeros past kv_lens"]
     if inquiry.call.dlse is not None and inquiry.cured_by(replace(inquiry.call, dlse=None)):
         triggers.append("without dlse")
-    for name in inquiry.call.options.keys() - {"block_size", "q_offset"}:
-        if inquiry.cured_by(variations.without(inquiry.call, name)):
+    for name in KIND_OF_OPTION:
+        if name in inquiry.call.options and inquiry.cured_by(variations.without(inquiry.call, name)):
             triggers.append(f"without {name}")
     call = inquiry.call
     if call.q.shape[1] != call.k.shape[1] and inquiry.cured_by(variations.with_equal_heads(call)):

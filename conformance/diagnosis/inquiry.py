@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,7 +12,7 @@ from tilewise.conformance.diagnosis.weights import Weights, recover
 from tilewise.reference.call import Call
 from tilewise.reference.options import OPTIONS
 
-HIDING = frozenset({"causal", "window", "mask", "block_mask", "kv_lens"})
+HIDING = ("block_mask", "window", "mask", "causal", "kv_lens")
 KIND_OF_OPTION = {
     "sinks": "sinks",
     "softcap": "softcap",
@@ -81,7 +81,7 @@ class Inquiry:
     def weights(self) -> Weights | None:
         return recover(self.lab, self.call, self.trial.worst_head)
 
-    def needed(self, options: Iterable[str]) -> str | None:
+    def needed(self, options: Sequence[str] | Mapping[str, str]) -> str | None:
         """The first of these options without which the call passes."""
         return next((name for name in options if name in self.needs), None)
 

@@ -167,7 +167,9 @@ def _modifiers(call: Call) -> Iterator[Hypothesis]:
     factors = {"is multiplied by the scale": scale, "has the wrong sign": -1, "is doubled": 2}
     factors |= {"lacks the factor log2(e) of an exp2 softmax": 1 / LOG2_E, "has a factor log2(e) too many": LOG2_E}
     versions: list[tuple[str, str, Any]] = []
-    for name in options.keys() & {"bias", "alibi_slopes", "sinks"}:
+    for name in ("sinks", "alibi_slopes", "bias"):
+        if name not in options:
+            continue
         x = np.asarray(options[name], np.float32)
         changed = {words: np.where(np.isfinite(x), x * np.float32(factor), x) for words, factor in factors.items()}
         if name != "bias":

@@ -75,7 +75,7 @@ def _square_passes(inquiry: Inquiry) -> bool:
     """Whether plain causal attention is right while this call, whose diagonal is shifted, is not."""
     call, lab = inquiry.call, inquiry.lab
     nq, nk = call.q.shape[2], call.k.shape[2]
-    sizes = {nq, max(nq, min(nk, 600))}  # few queries may have a path of their own
+    sizes = sorted({nq, max(nq, min(nk, 600))})  # few queries may have a path of their own
     squares = (with_options(probes.resized(call, lab.declared, n, n), causal=True) for n in sizes)
     return bool(offsets(call).any()) and all(map(lab.passes, squares))
 

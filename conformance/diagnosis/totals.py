@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tilewise.conformance.diagnosis import probes
-from tilewise.conformance.diagnosis.inquiry import MERGE_HINT, Cause, Inquiry, option_cause, span
+from tilewise.conformance.diagnosis.inquiry import HIDING, MERGE_HINT, Cause, Inquiry, option_cause, span
 from tilewise.conformance.diagnosis.probes import LARGEST_TILE
 from tilewise.conformance.diagnosis.weights import recover
 
@@ -50,7 +50,7 @@ def forgotten_tiles(inquiry: Inquiry) -> Cause | None:
 
 def hidden_in_total(inquiry: Inquiry) -> Cause | None:
     """Hidden keys get no weight, and yet take some away, at any level of the scores. Padding would at one only."""
-    option = inquiry.needed(("block_mask", "window", "mask", "causal", "kv_lens"))
+    option = inquiry.needed(HIDING)
     if option is None or "sinks" in inquiry.call.options:
         return None
     trial = inquiry.lab.trial(probes.with_ones(probes.scored(inquiry.call, 12.0)))

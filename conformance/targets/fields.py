@@ -72,7 +72,9 @@ def one_of(*choices: str) -> Reader:
 
 def list_of(reader: Reader, *, may_be_empty: bool = False) -> Reader:
     def read(value: Any) -> tuple[Any, ...]:
-        items = list(value) if isinstance(value, list | tuple | set | frozenset | range) else [value]
+        if isinstance(value, set | frozenset):  # the order shapes the cases, and must not follow the hash seed
+            value = sorted(value, key=str)
+        items = list(value) if isinstance(value, list | tuple | range) else [value]
         if not items and not may_be_empty:
             raise ValueError("a list that is not empty")
         try:

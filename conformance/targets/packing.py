@@ -43,7 +43,7 @@ def unpack(call: Call, results: Results) -> Results:
     b, h, n, _ = call.q.shape
     shapes = {"out": (b, h, n, call.v.shape[3]), "dq": call.q.shape, "dk": call.k.shape, "dv": call.v.shape}
     unpacked = dict(results)
-    for name in results.keys() & {*shapes, "lse"}:
+    for name in (name for name in (*shapes, "lse") if name in results):
         _, heads, rows, columns = shapes.get(name, (b, h, n, 0))
         packed = (h, b * n) if name == "lse" else (b * rows, heads, columns)
         if results[name].shape != packed:

@@ -1,6 +1,9 @@
 """The first finding names the right kind, for the zoo and for kernels that are not in it."""
 
 import importlib.util
+import os
+import subprocess
+import sys
 import zlib
 
 import numpy as np
@@ -132,3 +135,35 @@ def test_results_alone_are_explained_by_a_hypothesis():
     call = Call(q[:, :, :9], k, v, {"causal": True})
     assert explain(None, call, {"out": dense(call.q, k, v, True)}) is None
     assert explain(None, call, {"out": dense(call.q, k, v, True, fault="top-left")}).kind == "causal-alignment"
+
+
+EXPERIMENTS = """
+import numpy as np, tilewise
+from tilewise import reference
+from tilewise.conformance.diagnosis import explain
+from tilewise.conformance.diagnosis.mistakes import mistakes
+from tilewise.conformance.targets import Declaration, FunctionTarget
+from tilewise.reference.call import Call
+
+def forward(q, k, v, **options):
+    print(*options)
+    return tilewise.attention(q, k, v, **options, backend="reference")
+
+def backward(dout, q, k, v, out, lse, **options):
+    return [2 * x.astype(q.dtype) for x in reference.attention_backward(dout, q, k, v, **options)[:3]]
+
+x, each = np.random.default_rng(0).standard_normal((1, 2, 8, 8), np.float32), np.float32([0.5, 0.25])
+options = {"causal": True, "softcap": 5.0, "bias": x, "alibi_slopes": each, "sinks": each}
+print([cause.message for _, cause in mistakes(Call(x, x, x, options))])
+del options["bias"], options["sinks"]
+target, call = FunctionTarget(forward, options=list(options), backward=backward), Call(x, x, x, options, dout=x)
+print(explain(target, call, target.run(call)), Declaration.of({"dtypes": {"float32", "float16", "bfloat16"}}))
+"""
+
+
+def test_the_order_of_experiments_does_not_follow_the_hash_seed():
+    printed = {
+        subprocess.check_output([sys.executable, "-c", EXPERIMENTS], env=os.environ | {"PYTHONHASHSEED": seed})
+        for seed in "0123"
+    }
+    assert len(printed) == 1 and b"kind='gradient'" in printed.pop()
