@@ -240,11 +240,11 @@ def parse_options(options: Mapping[str, Any], packed: bool = False, backward: bo
     """Return the options that are set, as plain numbers, tuples and arrays. Shapes are checked later."""
     parsed = {}
     for name, value in options.items():
-        option = OPTIONS.get(name)
-        if option is None:
+        if name not in OPTIONS:
             raise TypeError(f"{name} is not an option; the options are {', '.join(OPTIONS)}")
         if value is None:
             continue
+        option = OPTIONS[name]
         if packed and not option.packed:
             raise ValueError(f"{name} is set, but packed sequences do not take it")
         if backward and not option.backward:

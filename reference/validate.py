@@ -96,7 +96,7 @@ def check_call(
     cu_seqlens_k: Any = None,
     wide: bool = False,
 ) -> Sizes:
-    """Check the dtypes and shapes of a call whose options are parsed. `wide` admits float64."""
+    """Check the dtypes and shapes of a call. `options` are parsed, and may hold other names. `wide` admits float64."""
     dtype = dtype_name(q)
     if dtype not in DTYPES:
         check_dtype("q", q, [*DTYPES, "float64"] if wide else DTYPES)
@@ -134,7 +134,7 @@ def check_call(
         nk *= max_pages
 
     for name, value in options.items():
-        if hasattr(value, "shape"):
+        if name in OPTIONS and hasattr(value, "shape"):
             rows, keys = options.get("block_size", DEFAULT_BLOCK_SIZE)
             axes = {"B": batch, "Hq": q_heads, "Nq": nq, "Nk": nk, "max_pages": max_pages}
             axes |= {"query blocks": (nq + rows - 1) // rows, "key blocks": (nk + keys - 1) // keys}

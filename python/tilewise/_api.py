@@ -42,7 +42,7 @@ def _numpy_arguments(arrays: dict[str, Any], options: dict[str, Any]) -> dict[st
 def _forward(arrays: dict[str, Any], options: dict[str, Any], return_lse: bool, backend: str) -> Any:
     return_lse = parse_flag("return_lse", return_lse)
     if is_torch("q", arrays["q"]):
-        from .torch import calls
+        import tilewise.torch.calls as calls  # `from ... import` would run Python code of importlib on every call
 
         out, lse = calls.forward(arrays, options, backend)
     else:
@@ -92,21 +92,21 @@ def attention(  # type: ignore[misc]  # the overloads leave the options to this 
     `causal` aligns the last query with the last key; pass `q_offset=0` for PyTorch's alignment.
     `backend` is "auto" or one of `backends()`.
     """
-    options = _given(
-        scale=scale,
-        causal=None if causal is False else causal,
-        q_offset=q_offset,
-        window=window,
-        mask=mask,
-        bias=bias,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        kv_lens=kv_lens,
-        block_mask=block_mask,
-        block_size=None if block_size is DEFAULT_BLOCK_SIZE else block_size,
-        page_table=page_table,
-    )
+    options = {
+        "scale": scale,
+        "causal": None if causal is False else causal,
+        "q_offset": q_offset,
+        "window": window,
+        "mask": mask,
+        "bias": bias,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "sinks": sinks,
+        "kv_lens": kv_lens,
+        "block_mask": block_mask,
+        "block_size": None if block_size is DEFAULT_BLOCK_SIZE else block_size,
+        "page_table": page_table,
+    }
     return _forward({"q": q, "k": k, "v": v}, options, return_lse, backend)
 
 
@@ -158,7 +158,7 @@ def attention_backward(
     arrays |= _given(dlse=dlse, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     inputs = ["q", "k", "v", *(name for name in ("bias", "sinks") if options.get(name) is not None)]
     if is_torch("q", q):
-        from .torch import calls
+        import tilewise.torch.calls as calls
 
         found = calls.backward(arrays, options, backend, inputs, deterministic)
     else:
@@ -176,7 +176,7 @@ def merge(
     """
     parts = {"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b}
     if is_torch("out_a", out_a):
-        from .torch import calls
+        import tilewise.torch.calls as calls
 
         return calls.merge(parts, backend)
     return _run.merge(NUMPY, _numpy_arguments(parts, {}), backend)

@@ -13,7 +13,10 @@ from .reference.dtypes import Array, round_to
 class Arrays(Protocol):
     device: str
     float32: Any
-    allocate: Callable[[int], tuple[Any, int]] | None  # scratch bytes: their owner and address; None leaves it to C
+
+    @property
+    def allocate(self) -> Callable[[int], tuple[Any, int]] | None:
+        """Gives that many bytes of scratch, as their owner and address. None leaves it to the port."""
 
     def empty(self, shape: tuple[int, ...], dtype: Any, poisoned: bool) -> Any: ...
 
@@ -35,7 +38,7 @@ class Arrays(Protocol):
 class NumpyArrays:
     device = "cpu"
     float32 = np.dtype(np.float32)
-    allocate: Callable[[int], tuple[Any, int]] | None = None
+    allocate = None
 
     def empty(self, shape: tuple[int, ...], dtype: Any, poisoned: bool) -> Array:
         return np.full(shape, np.nan, dtype) if poisoned else np.empty(shape, dtype)

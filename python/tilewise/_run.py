@@ -12,17 +12,15 @@ from typing import Any
 from . import _native, reference
 from ._arrays import Arrays
 from .reference.dtypes import dtype_name
-from .reference.options import OPTIONS
 from .reference.validate import Sizes, check_call, check_indices, check_like, check_merge
 
 
 def check(arguments: dict[str, Any]) -> Sizes:
-    get = arguments.get
-    options = {name: value for name, value in arguments.items() if name in OPTIONS}
-    sizes = check_call(get("q"), get("k"), get("v"), options, get("cu_seqlens_q"), get("cu_seqlens_k"))
+    q, k, v = arguments["q"], arguments["k"], arguments["v"]
+    sizes = check_call(q, k, v, arguments, arguments.get("cu_seqlens_q"), arguments.get("cu_seqlens_k"))
     if "dout" in arguments:
         for name in ("dout", "out"):
-            check_like(name, arguments[name], sizes.out_shape, [dtype_name(arguments["q"])])
+            check_like(name, arguments[name], sizes.out_shape, [dtype_name(q)])
         for name in ("lse", "dlse"):
             if name in arguments:
                 check_like(name, arguments[name], sizes.lse_shape, ["float32"])

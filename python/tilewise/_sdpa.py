@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -33,23 +34,25 @@ def _expand(x: Any, shape: tuple[int, ...]) -> Any:
 
 def _with_four_axes(x: Any, batch: tuple[int, ...], heads: int) -> Any:
     """Fold the batch axes into one, and repeat each head until there are `heads`. Usually this is a view."""
+    if len(batch) == 1 and x.shape[:-2] == (*batch, heads):  # even a view takes torch microseconds
+        return x
     x = x[(None,) * (len(batch) + 3 - x.ndim)]
     own, matrix = x.shape[-3], tuple(x.shape[-2:])
     x = _expand(x[..., None, :, :], (*batch, own, heads // own, *matrix))
     return x.reshape(math.prod(batch), heads, *matrix)
 
 
-def _check_tensor(name: str, x: Any, dtypes: tuple[str, ...]) -> None:
+def _check_tensor(name: str, x: Any, dtypes: Collection[str]) -> None:
     if is_torch(name, x):
-        from .torch.calls import check_dense
+        import tilewise.torch.calls as calls
 
-        check_dense(name, x)
+        calls.check_dense(name, x)
     check_dtype(name, x, dtypes)
 
 
 def _check_inputs(named: dict[str, Any]) -> None:
     for name, x in named.items():
-        _check_tensor(name, x, tuple(DTYPES))
+        _check_tensor(name, x, DTYPES)
         if x.ndim < 2:
             raise ValueError(f"{name} has shape {list(x.shape)}; it must be [..., length, head size]")
     for name, other, axis, size in (("key", "query", -1, "head size"), ("value", "key", -2, "length")):
@@ -115,5 +118,6 @@ def scaled_dot_product_attention(
     else:
         q = _with_four_axes(q, batch, q_heads)
         k, v = (_with_four_axes(x, batch, kv_heads) for x in (k, v))
-    out: Tensor = attention(q, k, v, **options).reshape(*outer, q.shape[-2], v.shape[-1])
-    return out
+    out = attention(q, k, v, **options)
+    result: Tensor = out if out.shape[:2] == outer else out.reshape(*outer, *out.shape[2:])
+    return result

@@ -18,10 +18,7 @@ from .tensors import INDICES, TorchArrays, from_numpy
 _PER_HEAD = ("alibi_slopes", "sinks")
 
 
-def _arguments(
-    tensors: dict[str, Any], options: dict[str, Any], backend: str, backward: bool = False
-) -> dict[str, Any]:
-    _native.check_backend_name(backend)
+def _arguments(tensors: dict[str, Any], options: dict[str, Any], backward: bool = False) -> dict[str, Any]:
     if torch.compiler.is_compiling():  # parsing would take a list through NumPy, which Dynamo cannot follow
         first = next(iter(tensors.values()))
         tensors, options = _traceable(tensors, first), _traceable(options, first)
@@ -82,22 +79,27 @@ def _needs_dispatcher(arguments: dict[str, Any]) -> bool:
     )
 
 
+def _through_dispatcher(operator: str, arguments: dict[str, Any], backend: str) -> Any:
+    _native.check_backend_name(backend)  # before the schema refuses it in torch's words
+    return dispatch(operator, to_schema(arguments) | {"backend": backend})
+
+
 def forward(tensors: dict[str, Any], options: dict[str, Any], backend: str) -> tuple[Any, Any]:
-    arguments = _arguments(tensors, options, backend)
+    arguments = _arguments(tensors, options)
     if not _needs_dispatcher(arguments):  # the dispatcher would take longer than a short kernel does
         return _run.forward(TorchArrays(arguments), arguments, backend)
-    out, lse = dispatch("attention", to_schema(arguments) | {"backend": backend})
+    out, lse = _through_dispatcher("attention", arguments, backend)
     return out, lse
 
 
 def backward(
     tensors: dict[str, Any], options: dict[str, Any], backend: str, inputs: list[str], deterministic: bool
 ) -> dict[str, Any]:
-    arguments = {"dlse": None, "backend": backend, **to_schema(_arguments(tensors, options, backend, backward=True))}
-    gradients = dispatch("attention_backward", arguments | {"with_dbias": True, "deterministic": deterministic})
-    return dict(zip(inputs, gradients, strict=True))
+    arguments = {"dlse": None, "with_dbias": True, "deterministic": deterministic}
+    arguments |= _arguments(tensors, options, backward=True)
+    return dict(zip(inputs, _through_dispatcher("attention_backward", arguments, backend), strict=True))
 
 
 def merge(parts: dict[str, Any], backend: str) -> tuple[Any, Any]:
-    out, lse = dispatch("merge", _arguments(parts, {}, backend) | {"backend": backend})
+    out, lse = _through_dispatcher("merge", _arguments(parts, {}), backend)
     return out, lse

@@ -41,10 +41,13 @@ class TorchArrays:
         first, like = next(iter(arguments.items()))
         self.place: torch.device = like.device
         self.device = self.place.type
-        self.allocate: Callable[[int], tuple[Any, int]] | None = self._scratch if self.device == "cuda" else None
         for name, x in arguments.items():
             if isinstance(x, torch.Tensor) and x.device != self.place and not (name in INDICES and x.is_cpu):
                 raise ValueError(f"{name} is on {x.device}; it must be on {self.place}, as {first} is")
+
+    @property
+    def allocate(self) -> Callable[[int], tuple[Any, int]] | None:
+        return self._scratch if self.device == "cuda" else None
 
     def _scratch(self, size: int) -> tuple[Any, int]:
         """Torch's allocator knows the stream, and gives a CUDA graph memory of its own."""
@@ -54,25 +57,26 @@ class TorchArrays:
         return scratch, scratch.data_ptr()
 
     def empty(self, shape: tuple[int, ...], dtype: Any, poisoned: bool) -> torch.Tensor:
-        x = torch.empty(shape, dtype=dtype, device=self.place)
+        x = torch.empty(size=shape, dtype=dtype, device=self.place)  # torch parses the keyword faster
         return x.fill_(math.nan) if poisoned else x
 
     def host_indices(self, arguments: dict[str, Any]) -> dict[str, Array]:
         names = ("q_offset",) if self.device == "cpu" else INDICES
-        return {name: x.numpy() for name in names if isinstance(x := arguments.get(name), torch.Tensor) and x.is_cpu}
+        return {name: arguments[name].numpy() for name in names if getattr(arguments.get(name), "is_cpu", False)}
 
     def lend(self, arguments: dict[str, Any], call: Callable[[dict[str, Any]], None]) -> None:
-        tensors = {
-            name: x.to(self.place) if name in INDICES else x
-            for name, x in arguments.items()
-            if isinstance(x, torch.Tensor)
-        }
-        lent = arguments | {name: (x.data_ptr(), _CODES[x.dtype], x.shape, x.stride()) for name, x in tensors.items()}
+        lent, copies = dict(arguments), []  # a copy must outlive the call
+        for name, x in arguments.items():
+            if isinstance(x, torch.Tensor):
+                if name in INDICES and x.device != self.place:
+                    copies.append(x := x.to(self.place))
+                lent[name] = x.data_ptr(), _CODES[x.dtype], x.shape, x.stride()
         if self.device == "cpu":
             call(lent | {"openmp": team} if (team := openmp_team()) else lent)
             return
-        with torch.cuda.device(self.place.index):
-            call(lent | {"stream": torch._C._cuda_getCurrentRawStream(self.place.index)})  # without a Stream object
+        with torch.cuda.device(index := self.place.index):
+            lent["stream"] = torch._C._cuda_getCurrentRawStream(index)  # without a Stream object
+            call(lent)
 
     def to_numpy(self, x: torch.Tensor) -> Array:
         return to_numpy(x)
