@@ -38,15 +38,16 @@ class Comparison:
 
 
 def compare(
-    call: Call, results: Results, precision: str = "fused", *, empty_row: str = "zero", flags: Collection[str] = ()
+    call: Call, results: Results, precision: str, declared: Declaration, flags: Collection[str] = ()
 ) -> Comparison:
     """Judge `results` by the budget. The statistical test is left out, since the inputs need not be random.
 
-    `flags` are those that the user could give; advice to give any other is left out.
+    Both are in the contract's terms, and `declared` holds the conventions from which they were translated. `flags`
+    are those that the user could give; advice to give any other is left out.
     """
-    expected = excuse_empty_rows(call, expect(call, precision), "strict", Declaration(empty_row=empty_row))
+    expected = _expected(call, precision, declared)
     outcome = judge_results(call, results, expected)
-    advice = () if outcome.passed else _advice(call, results, precision)
+    advice = () if outcome.passed else _advice(call, results, precision, declared)
     lines = [describe(outcome, results, expected), *(_only_with(flags, line) for line in advice)]
     power = outcome.verdicts["out"].power if "out" in outcome.verdicts else 1.0
     warning = (
@@ -54,6 +55,10 @@ def compare(
         "Use smaller scores, or a few dominant keys on long rows"
     )
     return Comparison(outcome, "\n  ".join(lines), warning if power < LEAST_POWER else "")
+
+
+def _expected(call: Call, precision: str, declared: Declaration) -> Mapping[str, Expected]:
+    return excuse_empty_rows(call, expect(call, precision), "strict", declared)
 
 
 def describe(outcome: Outcome, results: Results, expected: Mapping[str, Expected]) -> str:
@@ -73,15 +78,15 @@ def _worst(name: str, got: Array, expected: Expected) -> str:
     )
 
 
-def _advice(call: Call, results: Results, precision: str) -> Iterator[str]:
+def _advice(call: Call, results: Results, precision: str, declared: Declaration) -> Iterator[str]:
     wider = ("coarse", "tf32") if call.q.dtype == np.float32 else ("coarse",)
     for profile in wider if precision == "fused" else ():
-        if judge_results(call, results, expect(call, profile)).passed:
+        if judge_results(call, results, _expected(call, profile, declared)).passed:
             yield f"It passes with precision {profile!r}, which allows for rounded scores and so proves less."
             return
     if np.size(results["out"]) * call.k.shape[-2] > _MOST_WORK_TO_EXPLAIN:
         return
-    yield from likely_cause(None, call, results, precision)
+    yield from likely_cause(declared, call, results, precision)
 
 
 def _only_with(flags: Collection[str], advice: str) -> str:
@@ -89,9 +94,9 @@ def _only_with(flags: Collection[str], advice: str) -> str:
     return " ".join(sentences[:1] + [each for each in sentences[1:] if {*re.findall(r"--[a-z-]+", each)} <= {*flags}])
 
 
-def likely_cause(target: Target | None, call: Call, results: Results, precision: str) -> Iterator[str]:
+def likely_cause(source: Target | Declaration, call: Call, results: Results, precision: str) -> Iterator[str]:
     """A line that names the cause of a wrong answer, if an experiment confirms one."""
-    finding = explain(target, call, results, precision)
+    finding = explain(source, call, results, precision)
     if finding and finding.kind not in ("unexplained", "shape"):
         yield f"Likely cause ({finding.kind}): {finding.message} {finding.hint}".rstrip()
 
@@ -123,7 +128,7 @@ def assert_close(
     packing = {name: np.asarray(options.pop(name)) for name in ("cu_seqlens_q", "cu_seqlens_k") if name in options}
     call = Call(_as_numpy("q", q), _as_numpy("k", k), _as_numpy("v", v), options, **packing)
     results = {"out": _as_numpy("out", out)} | ({} if lse is None else {"lse": _as_numpy("lse", lse)})
-    comparison = compare(call, results, precision)
+    comparison = compare(call, results, precision, Declaration())
     if not comparison.outcome.passed:
         raise AssertionError(comparison.message)
     if comparison.warning:

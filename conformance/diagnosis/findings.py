@@ -15,7 +15,7 @@ from tilewise.conformance.diagnosis.faults import fault_findings, smallest_first
 from tilewise.conformance.diagnosis.inquiry import HIDING, Cause, Inquiry, listing
 from tilewise.conformance.diagnosis.lab import Lab, Trial
 from tilewise.conformance.report.model import Finding
-from tilewise.conformance.targets import Results, Target
+from tilewise.conformance.targets import Declaration, Results, Target
 from tilewise.conformance.targets.base import POSITIONAL
 from tilewise.reference.call import Call
 from tilewise.reference.options import OPTIONS
@@ -33,10 +33,18 @@ class _Explained:
     finding: Finding
     attempts: list[Attempt]
 
+    def absorb(self, other: _Explained, opening: str) -> None:
+        """Take over the cases of another cause, and say what that one is."""
+        self.attempts += other.attempts
+        message = other.cause.message
+        if message != self.cause.message:
+            also = f"{opening}: {message}"
+            self.finding = replace(self.finding, evidence=tuple(dict.fromkeys((*self.finding.evidence, also))))
 
-def explain(target: Target | None, call: Call, results: Results, precision: str = "fused") -> Finding | None:
-    """The cause of one wrong answer, or None if it is right. With no target, only hypotheses can be tried."""
-    lab = Lab(target, precision, "strict")
+
+def explain(source: Target | Declaration, call: Call, results: Results, precision: str = "fused") -> Finding | None:
+    """The cause of one wrong answer, or None if it is right. With only a declaration, only hypotheses can be tried."""
+    lab = Lab(source, precision, "strict")
     trial = lab.judge(call, results)
     if trial.outcome.malformed:
         return Finding("shape", f"{trial.outcome.malformed[0]}.", [])
@@ -134,13 +142,14 @@ def _explain_all(examiner: Examiner, attempts: list[Attempt]) -> list[Finding]:
     lab = Lab(examiner.target, examiner.precision)
     left = sorted(attempts, key=_simplicity)
     found: dict[str, _Explained] = {}
+    overlooked = ""  # the kind of the last cause that the lab learned to overlook
     for _ in range(_MOST_INQUIRIES):
         if not left:
             break
         first = left[0]
         examined = _examine(examiner, lab, first)
         if examined is None:
-            next(iter(found.values())).attempts.append(left.pop(0))
+            found[overlooked].attempts.append(left.pop(0))
             continue
         cause, finding = examined
         if cause.wider:
@@ -152,16 +161,19 @@ def _explain_all(examiner: Examiner, attempts: list[Attempt]) -> list[Finding]:
             reached = [each for each in left if broad or each.traits & reach]
         if "lse only" in cause.reach:
             lab.ignored.add("lse")
+        if cause.wider or "lse only" in cause.reach:
+            overlooked = cause.kind
         finding = replace(finding, evidence=(*finding.evidence, f"Examined on {first.case.id}."))
         taken = {each.case.id for each in reached}
         explained = _Explained(cause, finding, reached)
         behind = _look_behind(examiner, lab, explained) if cause.kind in _OF_SCORES and not cause.reach else []
         for each in (explained, *behind):
-            found.setdefault(each.cause.kind, replace(each, attempts=[])).attempts += each.attempts
+            found.setdefault(each.cause.kind, replace(each, attempts=[])).absorb(each, "In other cases")
         left = [each for each in left if each.case.id not in taken]
     if left:
-        cause = Cause("unexplained", "These failures were not examined. Fix the others first, and run again.")
-        found.setdefault(cause.kind, _Explained(cause, Finding(cause.kind, cause.message, []), [])).attempts += left
+        cause = Cause("unexplained", "Some failures were not examined. Fix the others first, and run again.")
+        rest = _Explained(cause, Finding(cause.kind, cause.message, []), left)
+        found.setdefault(cause.kind, replace(rest, attempts=[])).absorb(rest, "Beside those")
     return [_with_cases(each) for each in _roots_first(found)]
 
 
@@ -211,9 +223,7 @@ def _roots_first(found: dict[str, _Explained]) -> list[_Explained]:
     for each in found.values():
         root = found.get(each.cause.symptom_of, each)
         if root is not each:
-            root.attempts += each.attempts
-            also = f"For the same reason, {each.cause.message[0].lower()}{each.cause.message[1:]}"
-            root.finding = replace(root.finding, evidence=(*root.finding.evidence, also))
+            root.absorb(each, "For the same reason")
         ordered.setdefault(root.cause.kind, root)
     return list(ordered.values())
 

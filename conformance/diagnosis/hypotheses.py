@@ -10,10 +10,7 @@ from tilewise.conformance.diagnosis import probes
 from tilewise.conformance.diagnosis.inquiry import Cause, Inquiry
 from tilewise.conformance.diagnosis.lab import Lab, Trial
 from tilewise.conformance.diagnosis.mistakes import mistakes, wrong_scales
-from tilewise.conformance.diagnosis.variations import (
-    scale_of,
-    with_options,
-)
+from tilewise.conformance.diagnosis.variations import scale_of, with_options
 from tilewise.conformance.diagnosis.weights import recover
 from tilewise.reference import attention
 from tilewise.reference.call import Call
@@ -22,7 +19,7 @@ from tilewise.reference.call import Call
 def known_mistake(inquiry: Inquiry) -> Cause | None:
     """On one input several mistakes can agree, so one must also match on fresh, ordinary values."""
     trial, tame, lab = inquiry.trial, inquiry.tame, inquiry.lab
-    candidates = mistakes(trial.call)
+    candidates = mistakes(trial.call, lab.declared.causal_align)
     if tame is not None and tame.passed:  # only a cap, which small scores never reach, can hide there
         candidates = (
             (each for each in candidates if each[1].kind == "softcap") if "softcap" in inquiry.needs else iter(())
@@ -44,7 +41,8 @@ def _repeats(lab: Lab, tame: Trial, cause: Cause) -> bool:
         wide = with_options(probes.resized(tame.call, lab.declared, nk, nq), causal=True)
         if lab.passes(wide):  # a convention would show whichever side is longer
             return False
-    return any(_fits(lab, tame, altered) for altered, same in mistakes(tame.call) if same.message == cause.message)
+    again = mistakes(tame.call, lab.declared.causal_align)
+    return any(_fits(lab, tame, altered) for altered, same in again if same.message == cause.message)
 
 
 def slight_scale(inquiry: Inquiry) -> Cause | None:

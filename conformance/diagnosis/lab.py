@@ -92,17 +92,21 @@ class Trial:
 
 @dataclass
 class Lab:
-    """Experiments on one target, or none when there are only its results. None means that one told nothing."""
+    """Experiments on one target; with only its declaration, none can be made. None means that one told nothing."""
 
-    target: Target | None
+    source: Target | Declaration
     precision: str = "fused"
     tier: str = "core"
     ignored: set[str] = field(default_factory=set)  # results whose fault is known already
     losses: int = 0
 
     @property
+    def target(self) -> Target | None:
+        return self.source if isinstance(self.source, Target) else None
+
+    @property
     def declared(self) -> Declaration:
-        return self.target.declared if self.target else Declaration()
+        return self.source.declared if isinstance(self.source, Target) else self.source
 
     def ask(self, call: Call | None) -> Results | None:
         if call is None or self.target is None or self.losses >= 3:

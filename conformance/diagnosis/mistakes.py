@@ -12,6 +12,7 @@ import numpy as np
 from tilewise.conformance.diagnosis.inquiry import KIND_OF_OPTION, Cause, option_cause
 from tilewise.conformance.diagnosis.lab import Trial
 from tilewise.conformance.diagnosis.variations import (
+    PER_SCORE,
     ahead,
     four_axes,
     key_counts,
@@ -32,29 +33,37 @@ LOG2_E = 1 / math.log(2)
 _MISREAD = (("kv", "K and V"), ("k", "K"), ("v", "V"))
 
 
-def mistakes(call: Call) -> Iterator[Hypothesis]:
-    of_positions = (_alignment, _causal, _always_causal, _window)
+def mistakes(call: Call, causal_align: str) -> Iterator[Hypothesis]:
+    """`causal_align` is what the target declares."""
+    yield from _alignment(call, causal_align)
+    of_positions = (_causal, _always_causal, _window)
     for source in (*of_positions, _heads, _operands, _ignored, _per_score, _modifiers, _channels, _tail):
         yield from source(call)
 
 
-def _alignment(call: Call) -> Iterator[Hypothesis]:
+def _alignment(call: Call, declared: str) -> Iterator[Hypothesis]:
     option = next((name for name in POSITIONAL if name in call.options), None)
     if option is None:
         return
     own, nq = offsets(call), call.q.shape[2]
-    convention = "If that is meant, it is a convention and not a bug: declare --causal-align {}."
+    stated = own.any() if declared == "top-left" else "q_offset" in call.options  # whether the target gets q_offset
+
+    def aligned(way: str, meaning: str) -> tuple[str, str]:
+        if stated:
+            given = own.tolist() if np.ptp(own) else own[0]
+            return f"Given q_offset={given}, it aligns {way}{meaning}.", "It may be ignoring q_offset."
+        convention = f"If that is meant, it is a convention and not a bug: declare --causal-align {way}."
+        return f"It aligns {way}{meaning}.", convention
+
     mistakes = [
-        (0 * own, "It aligns top-left, as PyTorch does: query i stands at i.", convention.format("top-left")),
-        (key_counts(call) - nq, "It aligns bottom-right: the last query stands at the last key.", ""),
+        (0 * own, *aligned("top-left", ", as PyTorch does: query i stands at i")),
+        (key_counts(call) - nq, *aligned("bottom-right", ": the last query stands at the last key")),
         (0 * own + call.k.shape[2] - nq, "It places the queries by Nk, not by kv_lens.", ""),
         (0 * own + own[0], "Every sequence gets the offset of the first.", ""),
         (np.maximum(own, 0), "A negative offset, as when Nq > Nk, is taken as 0.", ""),
         (-own, "The offset of the queries has the wrong sign.", ""),
     ]
     for offset, message, hint in mistakes:
-        if "q_offset" in call.options and "bottom-right" in message:
-            hint = "It may be ignoring q_offset. " * bool(own.any()) or convention.format("bottom-right")
         if (offset != own).any():
             hint = hint or f"Query i stands at i + q_offset, by default kv_lens[b] - Nq; here that is i{own[-1]:+d}."
             if option != "causal":
@@ -70,16 +79,15 @@ def _causal(call: Call) -> Iterator[Hypothesis]:
     if not call.options.get("causal"):
         return
     distance, hint = ahead(call), "Key j is visible only if j <= i + q_offset."
+    message = f"With Nq = {call.q.shape[2]} and Nk = {call.k.shape[2]}, it ignores causal: queries see the future."
+    # First, since with two queries an edge that is one too far looks the same.
+    yield without(call, "causal"), Cause("causal-leak", message, "", hint, ["causal"])
     for seen, kind, message in (
         (distance <= 1, "causal-leak", "Each query also sees the next key: the causal edge is one too far."),
         (distance < 0, "causal-alignment", "Each query misses its own key: the causal edge is one too near."),
         (distance >= 0, "causal-leak", "The causal mask is the wrong way round: queries see the future only."),
     ):
         yield _with_band(call, seen, "causal"), Cause(kind, message, "", hint, ["causal"])
-    yield (
-        without(call, "causal"),
-        Cause("causal-leak", "It ignores causal: queries see the future.", "", hint, ["causal"]),
-    )
 
 
 def _always_causal(call: Call) -> Iterator[Hypothesis]:
@@ -103,8 +111,8 @@ def _window(call: Call) -> Iterator[Hypothesis]:
         (left, right + 1, "The window reaches one key too far to the right."),
         (left - 1, right - 1, "Both bounds of the window are exclusive."),
         (left + 1, right + 1, "The window is one key too wide on each side."),
-        (math.inf, right, "The left bound of the window is ignored."),
-        (left, math.inf, "The right bound of the window is ignored."),
+        (math.inf, right, f"A left bound of {left} is ignored."),
+        (left, math.inf, f"A right bound of {right} is ignored."),
         (right, left, "The left and right bounds of the window are exchanged."),
     ):
         seen = (-new_left <= distance) & (distance <= new_right)
@@ -138,13 +146,20 @@ def _operands(call: Call) -> Iterator[Hypothesis]:
 
 
 def _ignored(call: Call) -> Iterator[Hypothesis]:
+    """The message names the value, since others may work: `scale or default` loses only a scale of 0."""
     for option in KIND_OF_OPTION:
-        if option in call.options:
-            yield without(call, option), option_cause(option, f"It ignores {option}.")
+        if option not in call.options or option == "causal":
+            continue
+        value = call.options[option]
+        if isinstance(value, np.ndarray):
+            setting = f"{option} of shape {list(value.shape)}"
+        else:
+            setting = f"{option}={value:.6g}" if isinstance(value, float) else f"{option}={value}"
+        yield without(call, option), option_cause(option, f"It ignores {setting}.")
 
 
 def _per_score(call: Call) -> Iterator[Hypothesis]:
-    for name in ("mask", "bias", "block_mask"):
+    for name in PER_SCORE:
         if name not in call.options:
             continue
         x = four_axes(call.options[name])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from tilewise.conformance.diagnosis import probes
@@ -34,16 +36,21 @@ def _score_shift(inquiry: Inquiry) -> str:
     return f"One-hot values show that row {row} gives key {key} a weight of {got[column]:.4g}, not {want[column]:.4g}."
 
 
+def _odd_scale(inquiry: Inquiry) -> Cause:
+    cause = _cause(inquiry, "scale", f"A scale of {scale_of(inquiry.call):g} goes wrong.", _score_shift(inquiry))
+    return replace(cause, hint="Scale the scores before hiding keys, and before taking the maximum.")
+
+
 def changed_scores(inquiry: Inquiry) -> Cause | None:
     """An option that changes the scores is wrong even with ordinary values."""
     option = inquiry.needed((*_SCORE_OPTIONS, "scale"))
     trial = inquiry.lab.trial(probes.tame(inquiry.call, hiding_bias=False)) if option else None
     if option is None or trial is None or trial.passed or (option == "scale" and not trial.gross):
         return None
-    others = [name for name in inquiry.needs if name != option]
     if option == "scale" and scale_of(inquiry.call) <= 0:
-        message = f"A scale of {scale_of(inquiry.call):g} goes wrong: it is applied after hiding, or after the maximum."
-    elif option == "softcap" and others and "hidden keys" in _score_shift(inquiry):
+        return _odd_scale(inquiry)
+    others = [name for name in inquiry.needs if name != option]
+    if option == "softcap" and others and "hidden keys" in _score_shift(inquiry):
         message = "The cap is applied after hiding, which turns -inf into -cap."
     else:
         message = f"It applies {option} wrongly" + (f" together with {listing(others)}." if others else ".")
@@ -54,9 +61,7 @@ def extreme_modifier(inquiry: Inquiry) -> Cause | None:
     """It is right with ordinary values, but not with these."""
     call, option = inquiry.call, inquiry.needed(_SCORE_OPTIONS)
     if option is None and "scale" in inquiry.needs and scale_of(call) <= 0:
-        return _cause(
-            inquiry, "scale", "With a negative scale, the maximum is taken before scaling.", _score_shift(inquiry)
-        )
+        return _odd_scale(inquiry)
     if option is None:
         return None
     bias = head_of(call, inquiry.trial.worst_head).bias

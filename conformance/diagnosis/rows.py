@@ -20,10 +20,9 @@ def flaky(inquiry: Inquiry) -> Cause | None:
     other = next((results for results in kept if fingerprint(results) != fingerprint(trial.results)), None)
     if other is None or (trial.call.dout is not None and "out" not in trial.outcome.failed):
         return None
-    if not trial.call.packed and "page_table" not in trial.call.options:
-        cause = empty_row(inquiry) or unwritten(inquiry)
-        if cause and cause.kind != "head-size":
-            return replace(cause, kind="unwritten-output", evidence=f"{cause.evidence} It changes from call to call.")
+    cause = empty_row(inquiry) or unwritten(inquiry)
+    if cause and cause.kind != "head-size":
+        return replace(cause, kind="unwritten-output", evidence=f"{cause.evidence} It changes from call to call.")
     changed = np.count_nonzero(other["out"].astype(np.float64) != trial.got())
     return Cause(
         "nondeterministic",
@@ -80,14 +79,16 @@ def empty_row(inquiry: Inquiry) -> Cause | None:
         message = f"The lse of a row with no visible key is {_describe(trial.got('lse')[wrong])}, not -inf."
         return Cause("empty-row", message, evidence, hint, ["empty rows"])
     got = trial.got()[wrong]
-    ones = inquiry.lab.ask(probes.with_ones(call))
-    follows_v = ones is not None and np.isfinite(got).all() and np.allclose(ones["out"][wrong].astype(float), 1, 0.5)
-    if follows_v and (ones is None or not np.array_equal(ones["out"][wrong].astype(float), got)):
+    results = inquiry.lab.ask(probes.with_ones(call))
+    ones = got if results is None else results["out"][wrong].astype(float)
+    if np.isfinite(got).all() and np.allclose(ones, 1, 0.5) and not np.array_equal(ones, got):
         message = "A row with no visible key gives a mean of hidden values, not 0."
         return Cause("empty-row", message, evidence, hint, ["empty rows"], symptom_of="finite-mask")
     keyless = (key_counts(call) == 0)[:, None, None]
     if not np.isnan(got).all() or (not (wrong & ~keyless).any() and _other_empty_rows_pass(inquiry)):
         what = "sequence with no keys" if not (wrong & ~keyless).any() else "row with no visible key"
+        if results is None:  # with no experiment, nothing shows where the values come from
+            return Cause("empty-row", f"A {what} gives {_describe(got)}, not 0.", evidence, hint, ["empty rows"])
         message = f"The output of a {what} is never written: it holds {_describe(got)}, whatever V is."
         return Cause("unwritten-output", message, evidence, hint, ["empty rows"])
     return Cause("empty-row", "A row with no visible key gives NaN, as from 0 / 0.", evidence, hint, ["empty rows"])

@@ -16,7 +16,7 @@ import tilewise
 from tilewise.conformance.diagnosis import explain
 from tilewise.conformance.run import run_check
 from tilewise.conformance.settings import Settings
-from tilewise.conformance.targets import FunctionTarget
+from tilewise.conformance.targets import Declaration, FunctionTarget
 from tilewise.conformance.workbook import Workbook
 from tilewise.reference.call import Call
 
@@ -110,6 +110,48 @@ def test_a_fault_of_the_scores_does_not_hide_one_of_the_mask():
     assert [finding.kind for finding in report.findings] == ["scale", "causal-alignment"]
 
 
+def attend(q, k, v, **options):
+    return tilewise.attention(q, k, v, **options, backend="reference")
+
+
+ONLY_SOMETIMES = {
+    "odd-scale": (lambda q, k, v, scale=None: attend(q, k, v, scale=scale or None), "It ignores scale=0."),
+    "window-edge": (
+        lambda q, k, v, window=(None, None): attend(q, k, v, window=(window[0], window[1] or None)),
+        "A right bound of 0 is ignored.",
+    ),
+    "mask-shape": (
+        lambda q, k, v, mask=None: attend(q, k, v, mask=None if np.ndim(mask) == 2 else mask),
+        "It ignores mask of shape [35, 70].",
+    ),
+    "causal-align": (
+        lambda q, k, v, causal=False: attend(q, k, v, causal=causal and q.shape[2] > 2),
+        "With Nq = 2 and Nk = 257, it ignores causal: queries see the future.",
+    ),
+    "offset": (
+        lambda q, k, v, causal=False, q_offset=None: attend(
+            q, k, v, causal=causal, q_offset=q_offset if np.any(q_offset) else None
+        ),
+        "Given q_offset=0, it aligns bottom-right: the last query stands at the last key.",
+    ),
+}
+
+
+@pytest.mark.parametrize("family", ONLY_SOMETIMES)
+def test_a_finding_claims_only_the_value_or_shape_that_was_tried(family):
+    kernel, message = ONLY_SOMETIMES[family]
+    (finding,) = tilewise.check(kernel, dtypes=["float32"], seed=1, cases=[family]).findings
+    assert finding.message == message and "--causal-align" not in finding.hint
+
+
+def test_two_causes_of_one_kind_are_both_stated():
+    def kernel(q, k, v, window=None, block_mask=None):
+        return attend(q, k, v)
+
+    (finding,) = tilewise.check(kernel, **QUICK, cases=["window-edge", "block-sparse"]).findings
+    assert "It ignores window=" in finding.message and "It ignores block_mask" in finding.evidence[-1]
+
+
 def one_element(out):
     out[..., 5:6, 3:4] += np.float32(0.01)
     return out
@@ -133,8 +175,9 @@ def test_the_recovered_weights_are_those_that_the_kernel_used():
 def test_results_alone_are_explained_by_a_hypothesis():
     q, k, v = np.random.default_rng(0).standard_normal((3, 1, 2, 40, 16), np.float32)
     call = Call(q[:, :, :9], k, v, {"causal": True})
-    assert explain(None, call, {"out": dense(call.q, k, v, True)}) is None
-    assert explain(None, call, {"out": dense(call.q, k, v, True, fault="top-left")}).kind == "causal-alignment"
+    assert explain(Declaration(), call, {"out": dense(call.q, k, v, True)}) is None
+    finding = explain(Declaration(), call, {"out": dense(call.q, k, v, True, fault="top-left")})
+    assert finding.kind == "causal-alignment"
 
 
 EXPERIMENTS = """
@@ -154,7 +197,7 @@ def backward(dout, q, k, v, out, lse, **options):
 
 x, each = np.random.default_rng(0).standard_normal((1, 2, 8, 8), np.float32), np.float32([0.5, 0.25])
 options = {"causal": True, "softcap": 5.0, "bias": x, "alibi_slopes": each, "sinks": each}
-print([cause.message for _, cause in mistakes(Call(x, x, x, options))])
+print([cause.message for _, cause in mistakes(Call(x, x, x, options), "bottom-right")])
 del options["bias"], options["sinks"]
 target, call = FunctionTarget(forward, options=list(options), backward=backward), Call(x, x, x, options, dout=x)
 print(explain(target, call, target.run(call)), Declaration.of({"dtypes": {"float32", "float16", "bfloat16"}}))

@@ -146,13 +146,17 @@ def test_files_in_another_layout_and_base(compare):
 
 def test_files_with_gradients(compare):
     saved = tensors()
-    saved["dout"] = np.ones_like(saved["out"])
+    saved |= {"dout": np.ones_like(saved["out"]), "dlse": np.ones_like(saved["lse"])}
     gradients = tilewise.attention_backward(
-        *(saved[name] for name in ("dout", *"qkv", "out", "lse")), backend="reference"
+        *(saved[name] for name in ("dout", *"qkv", "out", "lse")), dlse=saved["dlse"], backend="reference"
     )
     saved |= {"dq": gradients.dq, "dk": gradients.dk, "dv": gradients.dv}
     assert compare(as_npz(saved))[0] == 0
     assert "dk is off" in compare(as_npz(saved | {"dk": 2 * gradients.dk}))[1]
+
+    # The same loss, sum(out) + sum(lse), is sum(out) + ln 2 * sum(lse in base 2).
+    in_base_2 = saved | {"lse": saved["lse"] / math.log(2), "dlse": saved["dlse"] * math.log(2)}
+    assert compare(as_npz(in_base_2), "--lse-base", "2")[0] == 0
 
 
 def test_an_unknown_tensor_is_not_ignored_in_silence(compare):
@@ -221,11 +225,26 @@ def test_advice_names_only_flags_that_can_be_given(compare):
     assert "--" not in str(caught.value)
 
 
+def test_advice_takes_back_a_convention_that_was_declared_wrongly(compare):
+    data = as_npz(tensors(causal=True))
+    assert "--causal-align bottom-right" in compare(data, "--causal", "--causal-align", "top-left")[1]
+    assert "--lse-base e" in compare(data, "--causal", "--lse-base", "2")[1]
+
+
+def test_an_empty_row_is_not_called_unwritten_without_an_experiment():
+    arrays = tensors(causal=True, q_offset=-2)
+    arrays["out"][:, :, :2] = arrays["v"].mean(2, keepdims=True)
+    with pytest.raises(AssertionError, match=r"\(empty-row\): A row with no visible key gives a mixture of values"):
+        tilewise.assert_close(**arrays, causal=True, q_offset=-2)
+
+
 def test_empty_rows_can_be_left_out(compare):
     arrays = tensors(causal=True, q_offset=-2)
     arrays["out"][:, :, :2] = np.nan
     assert compare(as_npz(arrays), "--causal", "--q-offset", "-2")[0] == 1
     assert compare(as_npz(arrays), "--causal", "--q-offset", "-2", "--empty-row", "any")[0] == 0
+    wrong = compare(as_npz(arrays), "--causal", "--q-offset", "-2", "--empty-row", "any", "--scale", "0.5")
+    assert "Likely cause (scale)" in wrong[1]
 
 
 def test_a_negative_number_may_have_an_exponent(compare):

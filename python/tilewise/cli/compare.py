@@ -15,7 +15,7 @@ from tilewise._errors import UsageError
 from tilewise.conformance.compare import compare
 from tilewise.conformance.dumps import read_dump
 from tilewise.conformance.targets.base import GRADIENTS
-from tilewise.conformance.targets.declaration import KEYWORDS
+from tilewise.conformance.targets.declaration import KEYWORDS, Declaration
 from tilewise.reference.dtypes import Array
 from tilewise.reference.options import OPTIONS
 from tilewise.reference.precision import PRECISIONS
@@ -64,13 +64,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         options.add_argument(f"--{name.replace('_', '-')}", help=OPTIONS[name].meaning.replace("`", ""), **settings)
 
 
-def _in_contract_terms(tensors: dict[str, Array], layout: str, lse_base: str) -> dict[str, Array]:
-    if layout == "bnhd":
+def _in_contract_terms(tensors: dict[str, Array], declared: Declaration) -> dict[str, Array]:
+    if declared.layout == "bnhd":
         tensors = tensors | {
             name: x.swapaxes(1, 2) for name, x in tensors.items() if name in _WITH_LAYOUT and x.ndim == 4
         }
-    if lse_base == "2":
-        tensors = tensors | {name: x * math.log(2) for name, x in tensors.items() if name in ("lse", "dlse")}
+    if declared.lse_base == "2":
+        factors = {"lse": math.log(2), "dlse": 1 / math.log(2)}  # a gradient changes units the other way
+        tensors = tensors | {name: x * factors[name] for name, x in tensors.items() if name in factors}
     return tensors
 
 
@@ -85,7 +86,10 @@ def run(args: argparse.Namespace) -> int:
     if twice := [name for name in flags if name in tensors]:
         raise UsageError(f"{twice[0]} is both a flag and a tensor in {args.file}; give it once")
 
-    tensors = _in_contract_terms(tensors, args.layout, args.lse_base)
+    declared = Declaration(
+        layout=args.layout, lse_base=args.lse_base, causal_align=args.causal_align, empty_row=args.empty_row
+    )
+    tensors = _in_contract_terms(tensors, declared)
     numbers = {name: tensors.pop(name).tolist() for name in OPTIONS if name in tensors and not OPTIONS[name].is_array}
     if args.causal_align == "top-left" and "q_offset" not in tensors:
         numbers.setdefault("q_offset", 0)
@@ -93,7 +97,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         with np.errstate(all="ignore"):
             call = join_call(tensors, numbers | flags)
-            comparison = compare(call, results, args.precision, empty_row=args.empty_row, flags=_CONVENTIONS)
+            comparison = compare(call, results, args.precision, declared, _CONVENTIONS)
     except (TypeError, ValueError) as error:
         raise UsageError(f"{args.file}: {error}") from None
 
