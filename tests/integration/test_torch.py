@@ -184,8 +184,21 @@ def test_lists_ignore_the_default_device(device):
     assert torch.equal(out, tilewise.attention(**given))
 
 
+def test_a_meta_tensor_among_real_ones_is_refused():
+    given = dense("cpu")
+    out, lse = tilewise.attention(**given, return_lse=True)
+    with pytest.raises(ValueError, match="sinks is on meta; it must be on cpu"):
+        tilewise.attention(**given, sinks=torch.ones(4, device="meta"))
+    with pytest.raises(ValueError, match="lse is on meta"):
+        tilewise.attention_backward(out, **given, out=out, lse=lse.to("meta"))
+    with pytest.raises(ValueError, match="out_b is on meta"):
+        tilewise.merge(out, lse, out.to("meta"), lse)
+
+
 def test_errors_name_the_argument():
     given = dense("cpu")
+    with pytest.raises(ValueError, match="backend is 3; it must be one of auto"):
+        tilewise.attention(**given, backend=3)
     with pytest.raises(TypeError, match=r"bias has layout torch\.sparse_coo"):
         tilewise.attention(**given, bias=torch.ones(13).to_sparse())
     with pytest.raises(ValueError, match=r"q_offset\[1\] is 1152921504606846976"):

@@ -14,7 +14,7 @@ from tilewise import _run
 from tilewise.reference.options import parse_options
 from tilewise.reference.validate import check_merge
 
-from .tensors import TorchArrays
+from .tensors import TorchArrays, common_device
 
 # A schema has no unions and no optional list items, so q_offset and window take two arguments each.
 _SCHEMA = {
@@ -90,13 +90,20 @@ def gradient_names(named: dict[str, Any], with_dbias: bool) -> list[str]:
     return ["q", "k", "v", *(name for name in optional if named.get(name) is not None)]
 
 
+def _for_shapes(operator: str, values: Sequence[Any]) -> dict[str, Any]:
+    """One meta tensor among real ones selects the shape function, whose result would pass for an answer."""
+    named = _from_schema(operator, values)[0]
+    common_device(named)
+    return named
+
+
 def _attention(*values: Any) -> tuple[torch.Tensor, torch.Tensor]:
     arguments, backend = _from_schema("attention", values)
     return _run.forward(TorchArrays(arguments), arguments, backend)
 
 
 def _attention_shapes(*values: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    sizes, q = _run.check(_from_schema("attention", values)[0]), values[0]
+    sizes, q = _run.check(_for_shapes("attention", values)), values[0]
     return q.new_empty(sizes.out_shape), q.new_empty(sizes.lse_shape, dtype=torch.float32)
 
 
@@ -107,7 +114,8 @@ def _backward(*values: Any) -> list[torch.Tensor]:
 
 
 def _backward_shapes(*values: Any) -> list[torch.Tensor]:
-    named = _from_schema("attention_backward", values)[0]
+    named = _for_shapes("attention_backward", values)
+    _run.check(named)
     return [named[name].new_empty(named[name].shape) for name in gradient_names(named, named["with_dbias"])]
 
 
@@ -117,7 +125,7 @@ def _merge(*values: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _merge_shapes(*values: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    check_merge(*values[:4])
+    check_merge(**_for_shapes("merge", values))
     return values[0].new_empty(values[0].shape), values[1].new_empty(values[1].shape)
 
 

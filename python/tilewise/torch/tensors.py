@@ -32,18 +32,24 @@ def from_numpy(x: Array) -> torch.Tensor:
     return torch.from_numpy(x)
 
 
+def common_device(arguments: dict[str, Any]) -> torch.device:
+    """The device of the first tensor, where all the others must be. Index tensors may also be on the host."""
+    first = next(iter(arguments))
+    place: torch.device = arguments[first].device
+    for name, x in arguments.items():
+        if isinstance(x, torch.Tensor) and x.device != place and not (name in INDICES and x.is_cpu):
+            raise ValueError(f"{name} is on {x.device}; it must be on {place}, as {first} is")
+    return place
+
+
 class TorchArrays:
-    """The `Arrays` of one call, all on the device of its first tensor. Index tensors may also be on the host."""
+    """The `Arrays` of one call."""
 
     float32 = torch.float32
 
     def __init__(self, arguments: dict[str, Any]) -> None:
-        first, like = next(iter(arguments.items()))
-        self.place: torch.device = like.device
+        self.place = common_device(arguments)
         self.device = self.place.type
-        for name, x in arguments.items():
-            if isinstance(x, torch.Tensor) and x.device != self.place and not (name in INDICES and x.is_cpu):
-                raise ValueError(f"{name} is on {x.device}; it must be on {self.place}, as {first} is")
 
     @property
     def allocate(self) -> Callable[[int], tuple[Any, int]] | None:
