@@ -6,10 +6,9 @@ set(ports tilewise_cpu)
 if(TILEWISE_WITH_CUDA)
   list(APPEND ports tilewise_cuda)
 endif()
-# Before 1.0, a minor version may break the ABI.
-set_target_properties(${ports} PROPERTIES
-  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
-write_basic_package_version_file(tilewise-config-version.cmake COMPATIBILITY SameMinorVersion)
+# A release only adds to the C ABI, so it serves every program that asks for an earlier one.
+set_target_properties(${ports} PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+write_basic_package_version_file(tilewise-config-version.cmake COMPATIBILITY AnyNewerVersion)
 
 set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/tilewise")
 configure_package_config_file(cmake/tilewise-config.cmake.in tilewise-config.cmake INSTALL_DESTINATION "${package_dir}")

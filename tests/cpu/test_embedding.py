@@ -49,6 +49,12 @@ def test_find_package_with_a_static_library(tmp_path):
     prefix = install(tmp_path, "OFF")
     assert_example_runs(tmp_path, None, f"CMAKE_PREFIX_PATH={prefix}")
 
+    manual = (ROOT / "docs" / "embedding.md").read_text()
+    (tmp_path / "manual.c").write_text(re.search(r"```c\n(.*?)```", manual, re.DOTALL)[1])
+    libraries = [f"-L{next(prefix.rglob('libtilewise_cpu.a')).parent}", *re.search(r"`(-l.*?)`", manual)[1].split()]
+    run("cc", "-Wall", "-Werror", f"-I{prefix}/include", tmp_path / "manual.c", *libraries, "-o", tmp_path / "manual")
+    assert run(tmp_path / "manual") == "2 3 6\n"
+
     # The linker keeps any one copy of an inline function, so none may be shared between instruction sets.
     objects = list((tmp_path / "build").rglob("kernels.cpp.o"))
     assert objects
@@ -59,7 +65,9 @@ def test_find_package_with_a_static_library(tmp_path):
 
 def test_find_package_with_a_shared_library_that_exports_only_the_c_abi(tmp_path):
     prefix = install(tmp_path, "ON")
-    assert_example_runs(tmp_path, None, f"CMAKE_PREFIX_PATH={prefix}")
+    # A program that asks for an earlier release gets this one, under the same soname.
+    assert_example_runs(tmp_path, "find_package(tilewise 0.0 REQUIRED)", f"CMAKE_PREFIX_PATH={prefix}")
+    assert "[libtilewise_cpu.so.0]" in run("readelf", "--dynamic", tmp_path / "project/build/causal_attention")
 
     header = (prefix / "include" / "tilewise" / "tilewise.h").read_text()
     declared = set(re.findall(r"\b(tilewise_cpu_\w+|tilewise_merge_block)\(", header))
