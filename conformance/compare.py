@@ -12,12 +12,14 @@ import numpy as np
 
 from tilewise.conformance.diagnosis import explain
 from tilewise.conformance.outcome import Outcome, judge_results
-from tilewise.conformance.targets import Declaration, Results, Target, TargetFault
+from tilewise.conformance.targets import Declaration, Results, Target
 from tilewise.conformance.targets.arrays import NumpyArrays
+from tilewise.conformance.targets.declaration import PACKING
 from tilewise.conformance.workbook import excuse_empty_rows
 from tilewise.reference.budget import expect
 from tilewise.reference.call import Call
 from tilewise.reference.dtypes import Array
+from tilewise.reference.options import is_tensor
 from tilewise.reference.verdict import Expected, budget_used
 
 LEAST_POWER = 0.5
@@ -101,19 +103,6 @@ def likely_cause(source: Target | Declaration, call: Call, results: Results, pre
         yield f"Likely cause ({finding.kind}): {finding.message} {finding.hint}".rstrip()
 
 
-def _as_numpy(name: str, value: Any) -> Array:
-    try:
-        return NumpyArrays().take(value, name)
-    except TargetFault as fault:
-        raise TypeError(f"{fault}; it must be a NumPy, torch or JAX array") from None
-
-
-def _with_numpy(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that are set, with every tensor as a NumPy array."""
-    tensors = {name for name, x in values.items() if hasattr(x, "shape") and not isinstance(x, np.generic)}
-    return {name: _as_numpy(name, x) if name in tensors else x for name, x in values.items() if x is not None}
-
-
 def assert_close(
     out: Any, q: Any, k: Any, v: Any, lse: Any = None, *, precision: str = "fused", **options: Any
 ) -> None:
@@ -124,10 +113,11 @@ def assert_close(
     `fused`, `coarse` or `tf32`. Warns when the inputs make the budget too wide to show much.
     """
     __tracebackhide__ = True  # pytest then points at the caller
-    options = _with_numpy(options)
-    packing = {name: np.asarray(options.pop(name)) for name in ("cu_seqlens_q", "cu_seqlens_k") if name in options}
-    call = Call(_as_numpy("q", q), _as_numpy("k", k), _as_numpy("v", v), options, **packing)
-    results = {"out": _as_numpy("out", out)} | ({} if lse is None else {"lse": _as_numpy("lse", lse)})
+    take = NumpyArrays().take
+    options = {name: take(x, name) if is_tensor(x) else x for name, x in options.items() if x is not None}
+    packing = {name: np.asarray(options.pop(name)) for name in PACKING if name in options}
+    call = Call(take(q, "q"), take(k, "k"), take(v, "v"), options, **packing)
+    results = {"out": take(out, "out")} | ({} if lse is None else {"lse": take(lse, "lse")})
     comparison = compare(call, results, precision, Declaration())
     if not comparison.outcome.passed:
         raise AssertionError(comparison.message)

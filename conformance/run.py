@@ -53,6 +53,9 @@ def run_check(
     findings = diagnose(examiner, failures)
     findings = [replace(found, command=rerun(by_id[found.cases[0]].case, workbook.seed)) for found in findings]
     (notes if settings.seed is None else errors).extend(stale)
+    idle = [glob for glob in settings.cases if not any(matches(case.id, glob) for case in cases)]
+    if cases and idle:
+        notes.append(_no_case(idle, target.declared, settings))
     if not settings.cases and not any(attempt.case.tier == "core" for attempt in failures):
         notes += batch_dependence(target)
     return Report(
@@ -65,7 +68,7 @@ def run_check(
         [attempt.result for attempt in attempts],
         findings,
         uncovered=_uncovered(attempts),
-        problems=tuple(_problems(attempts, settings)),
+        problems=tuple(_problems(attempts, settings) if cases else [_no_case(idle, target.declared, settings)]),
         errors=tuple(errors),
         notes=(*target.about.hints, *notes),
         seconds=time.perf_counter() - start,
@@ -124,11 +127,16 @@ def _uncovered(attempts: list[Attempt]) -> tuple[str, ...]:
     return tuple(sorted(listed - taken - _NEEDS_NO_CASE))
 
 
+def _no_case(globs: list[str], declared: Declaration, settings: Settings) -> str:
+    words = f"No {'quick ' * settings.quick}case "
+    if not globs:
+        return f"{words}fits the declared limits"
+    of_gradients = not declared.backward and any(glob.startswith("gradient") for glob in globs)
+    return f"{words}inside the declared limits matches {' or '.join(globs)}" + "; add --backward" * of_gradients
+
+
 def _problems(attempts: list[Attempt], settings: Settings) -> list[str]:
     """Why passing every case that ran would prove nothing."""
-    if not attempts:
-        globs = " or ".join(settings.cases)
-        return [f"No case matches {globs}" if globs else "No case fits the declared limits"]
     plain = [
         attempt
         for attempt in attempts

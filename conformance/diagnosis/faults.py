@@ -53,7 +53,7 @@ def tier_of(attempts: list[Attempt]) -> str:
 def _complaint(attempt: Attempt) -> tuple[str, str]:
     """Its kind, and what the target did."""
     if attempt.fault:
-        return attempt.fault.kind, f"It {attempt.fault}" if attempt.fault.args[0][:3] != "out" else str(attempt.fault)
+        return attempt.fault.kind, f"It {attempt.fault}"
     assert attempt.outcome is not None
     return "shape", attempt.outcome.malformed[0]
 

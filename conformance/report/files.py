@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 
 import tilewise
 from tilewise._errors import UsageError
+from tilewise.conformance.report.html import as_html
 from tilewise.conformance.report.model import Finding, Report
 from tilewise.conformance.report.text import printable
 from tilewise.conformance.settings import Settings
@@ -68,12 +69,6 @@ def _in_full(finding: Finding) -> str:
     return "\n".join(filter(None, (finding.message, *finding.evidence, finding.hint, finding.detail, finding.command)))
 
 
-def _as_html(report: Report) -> str:
-    from tilewise.conformance.report.html import as_html  # only this form pays for its imports
-
-    return as_html(report)
-
-
 def check_paths(settings: Settings) -> None:
     """Refuse before the run, not after it, a report that cannot be written."""
     paths = [Path(path) for path in (settings.json, settings.junit, settings.html) if path]
@@ -90,7 +85,7 @@ def check_paths(settings: Settings) -> None:
 
 
 def write_reports(report: Report, settings: Settings) -> None:
-    for path, render in ((settings.json, as_json), (settings.junit, as_junit), (settings.html, _as_html)):
+    for path, render in ((settings.json, as_json), (settings.junit, as_junit), (settings.html, as_html)):
         if path is not None:
             try:
                 write_atomically(path, render(report).encode(errors="replace"))

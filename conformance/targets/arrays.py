@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import reprlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tilewise._errors import UsageError, require
-from tilewise.conformance.targets.base import TargetFault
 from tilewise.reference.dtypes import DTYPES, Array
 from tilewise.reference.wire import WIRE_DTYPES, View, bits
 
@@ -22,15 +20,16 @@ class NumpyArrays:
         return View.of(x).array()
 
     def take(self, x: Any, name: str) -> Array:
-        """A NumPy copy of the result `name`."""
+        """A NumPy copy of the tensor `name`. Raises `TypeError` if it is none."""
         if hasattr(x, "detach"):
             x = _from_torch(x)
         if not hasattr(x, "__array__"):
-            raise TargetFault("shape", f"{name} is {reprlib.repr(x)}, not an array of real numbers")
+            what = "None" if x is None else f"of type {type(x).__name__}"
+            raise TypeError(f"{name} is {what}, not a NumPy, torch or JAX array")
         array = np.asarray(x)
         dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
         if dtype not in WIRE_DTYPES.values():
-            raise TargetFault("shape", f"{name} has dtype {dtype.name}, which the contract never uses")
+            raise TypeError(f"{name} has dtype {dtype.name}, which the contract never uses")
         return array.astype(dtype)
 
     def changed(self, given: Any, original: Array) -> bool:

@@ -22,7 +22,7 @@ POSITIONAL = ("causal", "window", "alibi_slopes")
 
 
 class TargetFault(Exception):
-    """The target gave no usable answer. `kind` is `crash`, `timeout`, `shape` or `input-mutated`."""
+    """The target gave no usable answer. `kind` is that of a finding, and the message reads on from "it"."""
 
     def __init__(self, kind: str, message: str, detail: str = "", *, fatal: bool = False) -> None:
         super().__init__(message)

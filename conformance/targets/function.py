@@ -34,6 +34,8 @@ class FunctionTarget(Target):
         about = about or About(getattr(function, "__name__", type(function).__name__))
         declared = fields.read_fields(declared, READERS, about.name)
         signature = read_signature(function, about.name, declared.get("options"), declared.get("rename", {}))
+        if declared.get("packed") and not signature.may_be_packed:
+            raise UsageError(f"--packed was given, but {about.name} does not take {' and '.join(PACKING)}")
         self.function = function
         self.required, self._any_block_size = signature.required, signature.any_block_size
         self.about = replace(about, hints=about.hints + signature.hints)
@@ -72,7 +74,7 @@ class FunctionTarget(Target):
             _refuse_unknown(self.gradient_function, keywords)
             returned = self.gradient_function(cotangents[0], *tensors, *saved, **keywords)
             if not isinstance(returned, tuple | list) or not 3 <= len(returned) <= len(GRADIENTS):
-                raise TargetFault("shape", f"the backward function returned {reprlib.repr(returned)}, not (dq, dk, dv)")
+                raise TargetFault("shape", "did not return (dq, dk, dv) from its backward function")
             return self._named(GRADIENTS, returned)
 
     @contextmanager
@@ -120,7 +122,10 @@ class FunctionTarget(Target):
 
     def _named(self, names: Sequence[str], values: Sequence[Any]) -> Results:
         pairs = zip(names, values, strict=False)
-        return {name: self.arrays.take(x, name) for name, x in pairs if x is not None or name == "out"}
+        try:
+            return {name: self.arrays.take(x, name) for name, x in pairs if x is not None or name == "out"}
+        except TypeError as error:
+            raise TargetFault("shape", f"returned the wrong type: {error}") from None
 
 
 def _out_and_lse(returned: Any) -> Sequence[Any]:

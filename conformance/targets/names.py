@@ -45,7 +45,7 @@ def open_isolated(name: str, **declared: Any) -> Target:
     arguments = (name, json.dumps(ports.PROMISES.get(name, {}) | declared), json.dumps(list(map(str, sys.path))))
     # Unbuffered, so that what it prints just before a crash or a hang is not lost.
     command = [sys.executable, "-u", "-P", "-m", "tilewise.conformance.targets.child", *arguments]
-    return ProgramTarget(command, name, start_timeout=START_TIMEOUT)
+    return ProgramTarget(command, name, start_timeout=START_TIMEOUT, timeout=declared.get("timeout"))
 
 
 def _open_library(name: str, declared: dict[str, Any]) -> Target:

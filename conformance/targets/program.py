@@ -53,8 +53,10 @@ class ProgramTarget(Target):
             self._read_greeting(self._start(), name, declared)
         except TargetFault as fault:
             self.close()
-            advice = "; a runner speaks first, and flushes each line" if fault.kind == "timeout" and not name else ""
-            raise UsageError(f"{label} {fault} before its greeting{advice}\n{fault.detail}".rstrip()) from None
+            when = "while loading" if name else "before its greeting"
+            if fault.kind == "timeout":
+                when += "; raise --timeout if it is slow" if name else "; a runner speaks first, and flushes each line"
+            raise UsageError(f"{label} {fault} {when}\n{fault.detail}".rstrip()) from None
         except BaseException:
             self.close()
             raise

@@ -35,6 +35,7 @@ class Signature:
     takes: tuple[str, ...]
     required: tuple[str, ...]
     any_block_size: bool  # or else its `block_mask` is for the default size alone
+    may_be_packed: bool
     hints: tuple[str, ...]
 
 
@@ -91,7 +92,8 @@ def read_signature(
         hints.append("causal defaults to True, but an option that is left out must have the contract's default, False")
     required = tuple(option for option, parameter in found.items() if _required(parameter))
     any_block_size = open_ended or "block_size" in found
-    return Signature(tuple(option for option in KEYWORDS if option in takes), required, any_block_size, tuple(hints))
+    in_order = tuple(option for option in KEYWORDS if option in takes)
+    return Signature(in_order, required, any_block_size, open_ended or PACKING[0] in found, tuple(hints))
 
 
 def _required(parameter: Parameter) -> bool:

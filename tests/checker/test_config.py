@@ -1,23 +1,19 @@
-"""Config files and protocol lines are read with care."""
+"""Config files are read with care, and no input costs a reader much memory."""
 
 import contextlib
-import itertools
 import json
 import random
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
+from checker.damage import damaged
 
 from tilewise._errors import UsageError
 from tilewise.conformance.config import MAX_BYTES, read_config
 from tilewise.conformance.settings import split_keys
-from tilewise.conformance.targets import Declaration, ProgramTarget, TargetFault, program
-from tilewise.conformance.targets.process import parse_message
-from tilewise.reference.call import Call
-from tilewise.reference.wire import dump_tensors
+from tilewise.conformance.targets import Declaration
 
 CONFIG = """\
 dtypes = ["float16"]
@@ -87,14 +83,6 @@ def test_a_bad_config_is_refused_with_the_reason(tmp_path, data, reason):
     assert reason in str(caught.value)
 
 
-def damaged(text, rng):
-    pieces = [*'[]{}"=\n\x00\xff.', "-1", "1e999", "true", "[[]]", "1979-05-27", "{}"]
-    for _ in range(rng.randint(1, 3)):
-        at = rng.randrange(len(text))
-        text = text[:at] + rng.choice(pieces) + text[at + rng.randint(0, 8) :]
-    return text.encode("latin-1")
-
-
 def test_a_damaged_config_is_read_or_refused(tmp_path):
     rng, accepted = random.Random(0), 0
     values = [
@@ -118,53 +106,6 @@ def test_a_damaged_config_is_read_or_refused(tmp_path):
             json.dumps(Declaration.of(split_keys(read(tmp_path, data))[1]).as_json(), allow_nan=False)
             accepted += 1
     assert 10 < accepted < 500
-
-
-def test_a_damaged_protocol_line_is_a_message_or_noise():
-    rng, line = random.Random(0), '{"id": 7, "status": "error", "message": "a {b} c", "more": {"x": [{}]}}'
-    assert parse_message(b"\xef\xbb\xbfnoise {" + line.encode() + b"\r") == json.loads(line)
-    assert parse_message(b'{"a":' * 100_000 + b"}") is None
-    assert {type(parse_message(damaged(line, rng))) for _ in range(1000)} == {dict, type(None)}
-
-
-def test_a_message_may_hold_any_number_of_braces():
-    message = {"id": 1, "status": "error", "message": "{" * 500}
-    assert parse_message(b"noise {" + json.dumps(message).encode()) == message
-
-
-def test_an_odd_greeting_or_reply_is_taken_or_refused(monkeypatch):
-    odd = [None, True, -1, 0.5, 10**30, float("nan"), "", "x", "\ud800", [], [[]], [{}], {}, {"emulated": []}]
-    greeting = {"protocol": 1, "operations": ["attention"], "views": True, "about": {}, "name": "x"}
-    greeting |= Declaration().as_json()
-    reply = {"status": "error", "message": "m", "fault": "crash", "detail": "d", "fatal": True}
-    x = np.ones((1, 1, 1, 1), np.float32)
-
-    class Scripted:
-        printed = ""
-
-        def __init__(self, *_):
-            self.said = iter(json.loads(json.dumps(script)))
-
-        def send(self, request):
-            Path(request["outputs"]).write_bytes(dump_tensors({"out": x}))
-
-        def receive(self, *_):
-            return next(self.said)
-
-        def stop(self, _):
-            pass
-
-    monkeypatch.setattr(program, "Process", Scripted)
-    scripts = [(greeting | {key: value}, {"status": "ok"}) for key, value in itertools.product(greeting, odd)]
-    scripts += [(greeting, reply | {key: value}) for key, value in itertools.product(reply, odd)]
-    outcomes = set()
-    for script in scripts:  # noqa: B007 (Scripted reads it)
-        try:
-            with ProgramTarget(["runner"]) as target:
-                outcomes.add(type(target.run(Call(x, x, x))))
-        except (UsageError, TargetFault, NotImplementedError) as error:
-            outcomes.add(type(error))
-    assert outcomes == {dict, UsageError, TargetFault, NotImplementedError}
 
 
 COSTLY = r"""

@@ -221,3 +221,9 @@ def test_half_of_the_packing_arguments_bring_no_packed_case():
         "The parameter cu_seqlens_kv was not tested: if it is the option cu_seqlens_k, "
         "declare --rename cu_seqlens_k=cu_seqlens_kv",
     )
+
+
+def test_packed_is_refused_for_a_signature_that_cannot_take_it():
+    with pytest.raises(UsageError, match="right does not take cu_seqlens_q and cu_seqlens_k"):
+        FunctionTarget(right, packed=True)
+    assert FunctionTarget(lambda q, k, v, **options: 0, packed=True).declared.packed

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import signal
 import subprocess
 import sys
@@ -14,6 +13,7 @@ import pytest
 from checker.kernels import right
 
 import tilewise
+from tilewise.conformance.targets import names, program
 
 FEW = ("--quick", "--dtype", "float32", "--case", "plain", "--case", "last-key")
 PLAIN = {"quick": True, "dtypes": ["float32"], "cases": ["plain"]}
@@ -93,7 +93,7 @@ def test_the_child_holds_neither_an_answer_nor_the_seed(cli):
         (lambda out, lse: (out, lse[..., None]), "lse has shape"),
         (lambda out, lse: (out, lse, lse), "returned 3 values"),
         (lambda out, lse: None, "out is None"),
-        (lambda out, lse: "text", "out is 'text'"),
+        (lambda out, lse: (out, lse.tolist()), "It returned the wrong type: lse is of type list, not a NumPy"),
     ],
 )
 def test_a_malformed_result_is_named(change, words):
@@ -164,38 +164,8 @@ def test_a_target_that_cannot_be_loaded_exits_with_2_and_says_why(cli, target, s
     assert "Traceback" not in result.err
 
 
-def program(manner):
-    return shlex.join([sys.executable, str(Path(__file__).parent / "runner.py"), manner])
-
-
-@pytest.mark.parametrize(
-    ("manner", "status", "kinds"),
-    [
-        ("untidy", 0, []),
-        ("idle", 1, ["unwritten-output"]),
-        ("damaged", 1, ["shape"]),
-        ("vandal", 1, ["input-mutated"]),
-        ("failing", 1, ["crash"]),
-        ("refusing", 2, []),
-    ],
-)
-def test_a_program_gets_a_verdict(cli, manner, status, kinds):
-    result = cli("--cmd", program(manner), "--quick", "--case", "plain")
-    assert (result.status, result.kinds) == (status, kinds)
-    assert {case["id"].split("/")[1] for case in result.json["cases"]} == {"float32"}
-
-
-@pytest.mark.parametrize(
-    ("command", "reason"),
-    [
-        (program("mute"), "cannot find libattention.so"),
-        (program("future"), "speaks protocol 2"),
-        (program("odd"), "head_dims is [0]"),
-        ("./no-such-program", "cannot start ./no-such-program"),
-        ("'unclosed", "No closing quotation"),
-        (" ", "the command is empty"),
-    ],
-)
-def test_a_program_that_cannot_start_exits_with_2_and_says_why(cli, command, reason):
-    result = cli("--cmd", command)
-    assert result.status == 2 and reason in result.err
+def test_timeout_also_covers_a_slow_import(cli, monkeypatch):
+    for module in (names, program):
+        monkeypatch.setattr(module, "START_TIMEOUT", 0.01)
+    assert "while loading; raise --timeout" in cli("kernels:right", *FEW).err
+    assert cli("kernels:right", *FEW, "--timeout", "60").status == 0

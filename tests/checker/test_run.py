@@ -104,6 +104,12 @@ def test_a_run_in_which_no_case_applies_exits_with_2(glob):
     assert tilewise.check(right, cases=[glob], **QUICK).exit_status == 2
 
 
+def test_a_glob_that_selects_nothing_is_named():
+    report = tilewise.check(right, cases=["plain", "plian"], **QUICK)
+    assert report.conforms and report.notes == ("No quick case inside the declared limits matches plian",)
+    assert tilewise.check(right, cases=["gradient"]).problems[0].endswith("matches gradient; add --backward")
+
+
 def test_known_failures_are_waived_and_go_stale():
     known = {"causal-align/*": "aligned top-left until the next release"}
     report = tilewise.check(top_left, known_failures=known, seed=1, **ALIGN)

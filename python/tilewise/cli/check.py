@@ -53,7 +53,7 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> None:
     add("--causal-align", choices=("bottom-right", "top-left"), help="its default q_offset (default: bottom-right)")
     add("--lse-base", choices=("e", "2"), help="the base of its lse (default: e)")
     add("--empty-row", choices=("zero", "any"), help="what a row with no visible key gives (default: zero)")
-    add("--timeout", type=float, metavar="SECONDS", help="how long one case may take (default: 60)")
+    add("--timeout", type=float, metavar="SECONDS", help="how long one call may take (default: 60)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
