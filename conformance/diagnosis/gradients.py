@@ -9,7 +9,7 @@ import numpy as np
 from tilewise.conformance.diagnosis import probes, variations
 from tilewise.conformance.diagnosis.inquiry import KIND_OF_OPTION, Cause, Inquiry, listing, span
 from tilewise.conformance.diagnosis.lab import Trial
-from tilewise.conformance.traits import is_strided, largest
+from tilewise.conformance.traits import ORDINARY_SCORE, is_strided, largest
 from tilewise.reference.call import Call
 
 
@@ -47,7 +47,7 @@ def _triggers(inquiry: Inquiry) -> list[str]:
     call = inquiry.call
     if call.q.shape[1] != call.k.shape[1] and inquiry.cured_by(variations.with_equal_heads(call)):
         triggers.append("when each query head has its own K and V")
-    if (level := largest(inquiry.trial.want("lse"))) > 25 and inquiry.cured_by(probes.tame(inquiry.call)):
+    if (level := largest(inquiry.trial.want("lse"))) > ORDINARY_SCORE and inquiry.cured_by(probes.tame(inquiry.call)):
         triggers.append(f"with scores near 0 instead of {level:.3g} away from it")
     return sorted(triggers)
 

@@ -13,6 +13,7 @@ from tilewise.reference.call import Call
 from tilewise.reference.options import OPTIONS
 
 HIDING = ("block_mask", "window", "mask", "causal", "kv_lens")
+EXTREME = ("extreme",)  # the reach of a fault that takes very large scores or values
 KIND_OF_OPTION = {
     "sinks": "sinks",
     "softcap": "softcap",

@@ -86,6 +86,14 @@ class Trial:
         return factor if np.linalg.norm(got - factor * want) < 0.3 * np.linalg.norm(got - want) else None
 
     @property
+    def symptom(self) -> str:
+        """What the rows that have keys hold, as it reads after "give"."""
+        got = self.got()[~self.empty_rows]
+        if not np.isfinite(got).all():
+            return "NaN or infinity"
+        return "wrong values" if got.any(-1).all() else "zeros"
+
+    @property
     def gross(self) -> bool:
         return self.error > GROSS
 

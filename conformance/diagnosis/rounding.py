@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from tilewise.conformance.diagnosis import probes
-from tilewise.conformance.diagnosis.inquiry import Cause, Inquiry
+from tilewise.conformance.diagnosis.inquiry import EXTREME, Cause, Inquiry
 from tilewise.conformance.diagnosis.lab import Trial
 from tilewise.conformance.diagnosis.variations import as_float32
 from tilewise.conformance.traits import largest
@@ -18,7 +18,7 @@ from tilewise.reference.verdict import DRIFT_LIMIT
 _KEEP = "Keep scores, the maximum, total and acc in float32, and round the output once, to nearest."
 
 
-def wider_profile(inquiry: Inquiry) -> str:
+def _wider_profile(inquiry: Inquiry) -> str:
     """The narrowest of the wider profiles under which this call passes, if any."""
     trial, lab = inquiry.trial, inquiry.lab
     wider = ["coarse"] * (lab.precision == "fused") + ["tf32"] * (trial.call.q.dtype == np.float32)
@@ -50,7 +50,7 @@ def lost_precision(inquiry: Inquiry) -> Cause | None:
         return Cause("precision", f"Its rounding is biased {way}.", evidence, _KEEP)
     size = f"up to {verdict.used:.3g} times the budget" if verdict.used > 1 else f"{verdict.rms:.2f} times the noise"
     like_rounding = _is_spread(trial) and not _is_only_a_factor(trial) and _grows_with_v(inquiry)
-    if like_rounding and (profile := wider_profile(inquiry)):
+    if like_rounding and (profile := _wider_profile(inquiry)):
         what = (
             "multiplies in TF32 or rounds to 16 bits" if profile == "tf32" else f"rounds Q, K or the scores to {dtype}"
         )
@@ -61,7 +61,7 @@ def lost_precision(inquiry: Inquiry) -> Cause | None:
         return Cause("precision", "Some intermediate has too few digits.", evidence, _KEEP)
     if largest(trial.call.v) > 100 and not np.isfinite(trial.error) and lab.copes(_with_v_times(trial.call, 2.0**-12)):
         evidence = "The output is not finite, and becomes right when V is divided by 4096."
-        return Cause("precision", "The accumulator overflows, as float16 would.", evidence, _KEEP, ["extreme"])
+        return Cause("precision", "The accumulator overflows, as float16 would.", evidence, _KEEP, EXTREME)
     if dtype != "float32" and lab.passes(as_float32(trial.call)):
         evidence = "The very same values pass as float32."
         return Cause("precision", f"An intermediate is kept in {dtype}.", evidence, _KEEP, ["extreme", "long"])

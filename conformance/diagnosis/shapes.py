@@ -13,7 +13,7 @@ _WIDEN = "Compute indices and offsets in 64 bits, or declare --max-length."
 
 def index_overflow(inquiry: Inquiry) -> Cause | None:
     trial, call, lab = inquiry.trial, inquiry.call, inquiry.lab
-    nk, hint = call.k.shape[2], _WIDEN
+    nk = call.k.shape[2]
     if not trial.gross:
         return _far_position(inquiry)
     if nk > _INT16:
@@ -22,14 +22,14 @@ def index_overflow(inquiry: Inquiry) -> Cause | None:
             if not lab.copes(probes.with_ones(probes.flat(call)), 0.02) and lab.copes(probes.tame(call)):
                 return None  # a sum that stalls, not an index that wraps
             evidence = f"Of {nk} keys, the first {size} alone pass, and so do the last {size}."
-            return Cause("index-overflow", "An index wraps on very long rows.", evidence, hint, ["long"])
+            return Cause("index-overflow", "An index wraps on very long rows.", evidence, _WIDEN, ["long"])
     rows, heads = np.flatnonzero(trial.wrong_rows.any((0, 1))), np.flatnonzero(trial.wrong_rows.any(2))
     if len(rows) and rows[0] >= _INT16 - 1 and rows[-1] - rows[0] > 256:
         evidence = f"Only {span('row', 'rows', rows)} fail."
-        return Cause("index-overflow", "The index of a query wraps.", evidence, hint, ["long"])
+        return Cause("index-overflow", "The index of a query wraps.", evidence, _WIDEN, ["long"])
     if len(heads) and heads[0] >= 127 and inquiry.needs_other_heads:
         evidence = f"Only {span('head', 'heads', heads)} fail (counting b * Hq + h), and the worst passes on its own."
-        return Cause("index-overflow", "The index of a sequence or head wraps.", evidence, hint)
+        return Cause("index-overflow", "The index of a sequence or head wraps.", evidence, _WIDEN)
     return None
 
 

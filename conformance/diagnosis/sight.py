@@ -198,7 +198,7 @@ def _padding(inquiry: Inquiry, weights: Weights) -> Cause | None:
         message = "A split with no visible key joins the merge with an lse of 0, not -inf."
         evidence += f" That takes {option}, and some rows are right."
         return Cause("split-merge", message, evidence, MERGE_HINT, [*HIDING, "bias"])
-    hint = "Give padded keys a score of -inf." + " Check too that total starts at 0, and has no 1 added." * bool(
-        count < 1.5
-    )
+    hint = "Give padded keys a score of -inf."
+    if count < 1.5:
+        hint += " Check too that total starts at 0, and has no 1 added."
     return Cause("tile-tail", "The padding of the last tile gets weight.", evidence, hint)

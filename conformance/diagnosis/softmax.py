@@ -1,4 +1,4 @@
-"""Faults of the online softmax. Designed scores show whether it survives levels, slopes and hidden stretches."""
+"""Faults of the online softmax. Designed scores show whether it survives any level, and hidden stretches."""
 
 from __future__ import annotations
 
@@ -9,24 +9,17 @@ from dataclasses import replace
 import numpy as np
 
 from tilewise.conformance.diagnosis import probes
-from tilewise.conformance.diagnosis.inquiry import HIDING, MERGE_HINT, Cause, Inquiry
-from tilewise.conformance.diagnosis.lab import Lab, Trial
+from tilewise.conformance.diagnosis.inquiry import EXTREME, HIDING, MERGE_HINT, Cause, Inquiry
+from tilewise.conformance.diagnosis.lab import Lab
 from tilewise.conformance.diagnosis.probes import LARGEST_TILE
 from tilewise.conformance.diagnosis.variations import head_of, scale_of, with_options
-from tilewise.conformance.diagnosis.weights import recover
 from tilewise.conformance.traits import largest
 from tilewise.reference.call import Call
-from tilewise.reference.dtypes import Array, round_to
+from tilewise.reference.dtypes import round_to
 
 _LEVELS = (20.0, 200.0, 3e3, 3e4, 1e6, 1e8, 1e11, 1e20, 1e28)
 _FLOAT16_MAX = 65504
-_EXTREME = ["extreme"]
 _SELECT = "Hide a key by selecting -inf for its score, and start the running maximum at -inf."
-
-
-def _symptom(trial: Trial) -> str:
-    got = trial.got()[~trial.empty_rows]
-    return "NaN or infinity" if not np.isfinite(got).all() else "zeros" if not got.any(-1).all() else "wrong values"
 
 
 def zero_scores(inquiry: Inquiry) -> Cause | None:
@@ -34,7 +27,7 @@ def zero_scores(inquiry: Inquiry) -> Cause | None:
     broken = lab.breaks(probes.flat(call))
     if broken is None or not all(lab.copes(probes.scored(call, level), 0.03) for level in (0.25, -0.25)):
         return None
-    evidence = f"Equal scores of 0 give {_symptom(broken)}, and those of 0.25 and -0.25 pass."
+    evidence = f"Equal scores of 0 give {broken.symptom}, and those of 0.25 and -0.25 pass."
     return Cause("finite-mask", "A score of exactly 0 is taken to be hidden.", evidence, _SELECT)
 
 
@@ -82,9 +75,8 @@ def hidden_scores(inquiry: Inquiry) -> Cause | None:
     call, weights = inquiry.call, inquiry.weights
     if weights is None or not inquiry.needed((*HIDING, "bias")):
         return None
-    leak = np.where((weights.visible == 0) & weights.visible.any(1, keepdims=True), np.nan_to_num(weights.got), 0).sum(
-        1
-    )
+    hidden = (weights.visible == 0) & weights.visible.any(1, keepdims=True)
+    leak = np.where(hidden, np.nan_to_num(weights.got), 0).sum(1)
     row = int(leak.argmax())
     head = head_of(call, weights.head)
     keys = slice(0, len(head.k))
@@ -93,7 +85,7 @@ def hidden_scores(inquiry: Inquiry) -> Cause | None:
         evidence = f"One-hot values show that row {row}, whose best visible score is {best:.3g}, "
         evidence += f"gives {100 * min(leak[row], 1):.3g}% of its weight to hidden keys."
         return Cause(
-            "finite-mask", "A finite number stands in for -inf.", evidence, _SELECT, [*_EXTREME, *inquiry.needs]
+            "finite-mask", "A finite number stands in for -inf.", evidence, _SELECT, [*EXTREME, *inquiry.needs]
         )
     row = int(inquiry.trial.row_used[weights.head].argmax())
     rows = slice(row, row + 1)
@@ -104,7 +96,7 @@ def hidden_scores(inquiry: Inquiry) -> Cause | None:
     gap = head.scale * (products[~seen].max(initial=-np.inf) - products[seen].max(initial=-np.inf))
     if not 10 < gap < np.inf or not inquiry.trial.gross:
         return None
-    evidence = f"Row {row} gives {_symptom(inquiry.trial)}, and one of its hidden keys scores {gap:.3g} above the rest."
+    evidence = f"Row {row} gives {inquiry.trial.symptom}, and one of its hidden keys scores {gap:.3g} above the rest."
     milder = replace(
         call, q=round_to(call.q.astype(np.float64) * 2.0 ** -max(0, round(math.log2(gap / 400))), call.q.dtype)
     )
@@ -130,9 +122,7 @@ def _breaking_level(lab: Lab, call: Call, sign: int) -> tuple[float, str] | None
         if call.q.dtype == np.float16 and high / abs(scale_of(call)) > 2**30:
             break
         if broken := lab.breaks(probes.scored(call, sign * high), 0.3):
-            return _threshold(lambda size: lab.breaks(probes.scored(call, sign * size), 0.3), low, high), _symptom(
-                broken
-            )
+            return _threshold(lambda size: lab.breaks(probes.scored(call, sign * size), 0.3), low, high), broken.symptom
         low = high
     return None
 
@@ -151,19 +141,19 @@ def levels(inquiry: Inquiry) -> Cause | None:
     if above is None or (below is not None and above[0] > 100 * below[0]):
         if level < 500:
             message = "The running maximum starts at 0, or counts padding as 0, so low scores underflow."
-            return Cause("running-max", message, evidence, _SELECT, _EXTREME)
+            return Cause("running-max", message, evidence, _SELECT, EXTREME)
         return Cause(
-            "finite-mask", f"A finite number near -{level:.0e} stands in for -inf.", evidence, _SELECT, _EXTREME
+            "finite-mask", f"A finite number near -{level:.0e} stands in for -inf.", evidence, _SELECT, EXTREME
         )
     if level < 1000:
         if lab.copes(probes.scored(probes.resized(call, lab.declared, 16, 16), 200.0)):
             message = "Parts are merged by exp(lse), without subtracting the largest."
-            return Cause("split-merge", message, f"{evidence} A short row survives.", MERGE_HINT, _EXTREME)
+            return Cause("split-merge", message, f"{evidence} A short row survives.", MERGE_HINT, EXTREME)
         message = "The true maximum is not subtracted before exp."
-        return Cause("running-max", message, evidence, "Subtract the running maximum of the scaled scores.", _EXTREME)
+        return Cause("running-max", message, evidence, "Subtract the running maximum of the scaled scores.", EXTREME)
     if above[1] != "wrong values" and _FLOAT16_MAX * call.q.shape[3] ** -0.5 / 2 < above[0] < 1.2 * _FLOAT16_MAX:
         message = "Dot products or scores pass through float16, and overflow."
-        return Cause("precision", message, evidence, "Keep them in float32.", _EXTREME)
+        return Cause("precision", message, evidence, "Keep them in float32.", EXTREME)
     return _huge_scores(evidence, above[1])
 
 
@@ -183,16 +173,16 @@ def clamped(inquiry: Inquiry) -> Cause | None:
             level = _threshold(is_flat, sign * 4.0, sign * 1e4)
             evidence = f"Unequal scores past {level:.2g} give the same answer as equal ones."
             hint = "Subtracting the running maximum keeps exp in range, with no clamp."
-            return Cause("finite-mask", "The scores are clamped.", evidence, hint, _EXTREME)
+            return Cause("finite-mask", "The scores are clamped.", evidence, hint, EXTREME)
     return None
 
 
 def _huge_scores(evidence: str, symptom: str) -> Cause:
     if symptom == "wrong values":
         message = "With huge scores lse loses its log(total), so parts that are merged by it get wrong weights."
-        return Cause("split-merge", message, evidence, "Merge parts by their m and total.", _EXTREME)
+        return Cause("split-merge", message, evidence, "Merge parts by their m and total.", EXTREME)
     message = "With huge scores, the score and its maximum are rounded differently, and the residue overflows."
-    return Cause("rescale", message, evidence, "Subtract the maximum first, then multiply by the scale.", _EXTREME)
+    return Cause("rescale", message, evidence, "Subtract the maximum first, then multiply by the scale.", EXTREME)
 
 
 def huge_ties(inquiry: Inquiry) -> Cause | None:
@@ -201,118 +191,9 @@ def huge_ties(inquiry: Inquiry) -> Cause | None:
     size = largest(trial.want("lse")[trial.wrong_rows])
     if size < 1e5 or not trial.gross or inquiry.needs or inquiry.tame is None or not inquiry.tame.passed:
         return None
-    if _symptom(trial) == "wrong values" and inquiry.lab.copes(probes.with_ones(inquiry.call)):
+    if trial.symptom == "wrong values" and inquiry.lab.copes(probes.with_ones(inquiry.call)):
         message = "Huge scores are clamped, so they no longer differ."
         return Cause(
-            "finite-mask", message, f"Scores near {size:.2g} get wrong weights, which sum to 1.", reach=_EXTREME
+            "finite-mask", message, f"Scores near {size:.2g} get wrong weights, which sum to 1.", reach=EXTREME
         )
-    return _huge_scores(f"Scores near {size:.2g} give {_symptom(trial)}, and ordinary ones pass.", _symptom(trial))
-
-
-def slopes(inquiry: Inquiry) -> Cause | None:
-    """Only a maximum that moves calls for a rescale, so scores that rise or fall along the row single it out."""
-    call, lab = inquiry.call, inquiry.lab
-    for rise in (6.0, 1.0, 60.0, 400.0):
-        beyond = 0.06 if rise < 10 else 0.3
-        up, down = (lab.breaks(probes.ramp(call, sign * rise), beyond) for sign in (1, -1))
-        if broken := up or down:
-            return _bad_slope(inquiry, broken, rise if up else -rise, both=bool(up and down))
-    return _slight_slopes(inquiry) or _neighbouring_rows(inquiry) or _steps(inquiry)
-
-
-def _slight_slopes(inquiry: Inquiry) -> Cause | None:
-    """An error as small as rounding, but in one direction only."""
-    for rise in (0.4, 1.0, 2.5):
-        up, down = (inquiry.lab.trial(probes.ramp(inquiry.call, sign * rise)) for sign in (1, -1))
-        if up and down and max(up.error, down.error) > max(0.02, 4 * min(up.error, down.error)):
-            return _bad_slope(inquiry, *((up, rise) if up.error > down.error else (down, -rise)), both=False)
-    return None
-
-
-def _neighbouring_rows(inquiry: Inquiry) -> Cause | None:
-    call, lab = inquiry.call, inquiry.lab
-    turns = np.resize([1.0, -1.0], call.q.shape[2])
-    heads = np.resize([1.0, -1.0], call.q.shape[:2])[..., None]
-    for rows in (turns, -turns, heads):
-        if broken := lab.breaks(probes.scored(call, 200.0, rows)):
-            evidence = f"Rows at +200 and -200 pass apart, but together they give {_symptom(broken)}."
-            return Cause("running-max", "Several rows share one maximum.", evidence, "Keep one for each row.", _EXTREME)
-    for rise, rows in ((6.0, turns), (6.0, -turns), (100.0, turns), (100.0, -turns)):
-        if lab.breaks(probes.ramp(call, rise, rows), 0.3):
-            evidence = "Rising scores pass, and so do falling ones, but not in neighbouring rows."
-            return Cause("rescale", "One row's rescale, or the choice to skip it, is applied to others.", evidence)
-    return None
-
-
-def _steps(inquiry: Inquiry) -> Cause | None:
-    call, lab = inquiry.call, inquiry.lab
-    keys, nk = np.arange(call.k.shape[2]), call.k.shape[2]
-    late, early = keys >= nk - nk // 8 - 1, keys <= nk // 8
-    for height in (3.0, 7.0, 12.0, 30.0):
-        if any(lab.breaks(probes.scored(call, height * side), 0.3) for side in (late, early)):
-            evidence = f"Smooth slopes pass, but not one step of {height:g} in the scores."
-            return Cause("rescale", "A sudden rise of the maximum is not followed by a correct rescale.", evidence)
-
-    def faint(side: Array) -> Call:
-        """The keys on this side tower over the others, but only those have values."""
-        probe = probes.scored(call, 14.0 * side)
-        return replace(probe, v=np.where(side[:, None], np.zeros_like(probe.v), probe.v * probe.v.dtype.type(1024)))
-
-    if (broken := lab.breaks(faint(late), 0.3)) and not broken.passed and lab.passes(faint(early)):
-        evidence = "Faint keys get the right weight after a peak of 14, but not before one."
-        return Cause("rescale", "After a large rise of the maximum, the factor of the rescale is wrong.", evidence)
-    return None
-
-
-def _bad_slope(inquiry: Inquiry, broken: Trial, rise: float, both: bool) -> Cause | None:
-    call, lab = inquiry.call, inquiry.lab
-    ways = ("rise", "fall") if rise > 0 else ("fall", "rise")
-    evidence = f"Scores that {ways[0]} by {abs(rise):g} along the row give {_symptom(broken)}, "
-    evidence += f"and so do those that {ways[1]}." if both else f"while those that {ways[1]} pass."
-    gentle = math.copysign(min(abs(rise), 6), rise)
-
-    def step(each: Call, steeper: float = 1) -> int | None:
-        weights = recover(lab, probes.ramp(each, steeper * gentle), (0, 0) if each is not call else broken.worst_head)
-        return None if weights is None else weights.first_step()
-
-    edge, nk = step(call), call.k.shape[2]
-    if edge:
-        evidence += (
-            f" One-hot values show weights that are off by one factor up to key {edge}, and by another from there."
-        )
-    if _only_when_split(inquiry, lambda each: probes.ramp(each, rise * each.k.shape[2] / nk if nk < 512 else rise)):
-        return Cause("split-merge", "The splits of a row are merged wrongly.", evidence, MERGE_HINT)
-    if _symptom(broken) != "wrong values" and abs(rise) > 10:
-        jump = probes.scored(call, math.copysign(400, rise) * (np.arange(nk) >= nk // 2))
-        if lab.copes(jump):
-            message = "The maximum is updated too lazily: the weights overflow before a rescale."
-            return Cause("rescale", message, f"{evidence} One jump of 400 passes.", reach=_EXTREME)
-        message = "The maximum that is subtracted is not that of all keys so far."
-        return Cause("running-max", message, evidence, "m_new = max(m, the tile's maximum).", _EXTREME)
-    if edge and not inquiry.needs and (both or step(call, 2) == edge):  # a lazy rescale's edge moves with the slope
-        moved = step(probes.resized(call, lab.declared, min(call.q.shape[2], 64), 2 * nk + 512))
-        if edge > LARGEST_TILE or (moved is not None and moved > 1.9 * edge and (both or moved > LARGEST_TILE)):
-            return Cause("split-merge", "The splits of a row are merged with wrong weights.", evidence, MERGE_HINT)
-    if both and ((edge or 0) >= LARGEST_TILE or lab.breaks(probes.equal_maxima(call))):
-        if edge is None:
-            return None
-        return Cause("split-merge", "Parts of a row are merged with wrong weights.", evidence, MERGE_HINT)
-    ones = lab.trial(probes.with_ones(broken.call))
-    total = float(np.median(ones.got()[~ones.empty_rows])) if ones else 1.0
-    lost = (
-        "acc is not rescaled"
-        if total > 1.05
-        else "total is not rescaled"
-        if total < 0.95
-        else "the earlier tiles are not rescaled by the right factor"
-    )
-    evidence += f" The weights of a row sum to {total:.3g}."
-    hint = "Multiply both total and acc by exp(m_old - m_new) before adding the tile."
-    return Cause("rescale", f"When the running maximum rises, {lost}.", evidence, hint)
-
-
-def _only_when_split(inquiry: Inquiry, probe: Callable[[Call], Call]) -> bool:
-    """Kernels split the keys when rows are long or queries are few. Whether the probe passes without either."""
-    nq, nk = inquiry.call.q.shape[2], inquiry.call.k.shape[2]
-    unsplit = probes.resized(inquiry.call, inquiry.lab.declared, 200, 500)
-    return (nk > 1000 or nq < 16) and not inquiry.needs and inquiry.lab.copes(probe(unsplit), 0.05)
+    return _huge_scores(f"Scores near {size:.2g} give {trial.symptom}, and ordinary ones pass.", trial.symptom)

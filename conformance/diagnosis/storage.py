@@ -40,9 +40,7 @@ def garbage(inquiry: Inquiry) -> Cause | None:
         return None
     clean = variations.cleaned(call)
     wild = any(not np.isfinite(x).all() or largest(x) > 1e3 for x in (call.k, call.v, call.options.get("bias", call.k)))
-    if not inquiry.cured_by(clean):
-        return None
-    if not wild:  # ordinary values there had an effect, so some got weight; the keys that it sees will tell
+    if not inquiry.cured_by(clean) or not wild:  # if ordinary values there matter, they got weight: `sight` finds that
         return None
     cures = [name for name in "kv" if inquiry.lab.passes(replace(call, **{name: getattr(clean, name)}))]
     return Cause(
