@@ -65,9 +65,11 @@ def _packed_batch(cu_seqlens_q: Any, cu_seqlens_k: Any, paged: bool) -> int:
     check_dtype("cu_seqlens_q", cu_seqlens_q, INDEX_DTYPES)
     if len(cu_seqlens_q.shape) != 1 or cu_seqlens_q.shape[0] < 1:
         raise _bad_shape("cu_seqlens_q", cu_seqlens_q, "it must be [B + 1]")
-    if paged != (cu_seqlens_k is None):
-        raise ValueError("cu_seqlens_k must be None with page_table, and must be given without it")
+    if paged and cu_seqlens_k is not None:
+        raise ValueError("cu_seqlens_k is set; it must be None with page_table")
     if not paged:
+        if cu_seqlens_k is None:
+            raise ValueError("cu_seqlens_k is None; it must be ints [B + 1], unless page_table is given")
         check_like("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, INDEX_DTYPES)
     batch: int = cu_seqlens_q.shape[0] - 1
     return batch
@@ -162,8 +164,10 @@ def check_indices(indices: Mapping[str, Array], sizes: Sizes, k: Any) -> None:
         _check_entries("q_offset", offsets, (offsets < -FAR) | (offsets > FAR), "within ±2**59")
     if "kv_lens" in indices:
         lens = indices["kv_lens"]
-        most = np.diff(indices["cu_seqlens_k"]) if "cu_seqlens_k" in indices else sizes.nk
-        _check_entries("kv_lens", lens, (lens < 0) | (lens > most), f"from 0 to the number of keys, {most}")
+        most = np.diff(indices["cu_seqlens_k"]) if "cu_seqlens_k" in indices else np.full(len(lens), sizes.nk)
+        bad = (lens < 0) | (lens > most)
+        if bad.any():
+            _check_entries("kv_lens", lens, bad, f"from 0 to the number of keys, {most[bad][0]}")
         if "page_table" in indices:
             table, (pages, _, page_size, _) = indices["page_table"], k.shape
             used = np.arange(table.shape[1]) * page_size < lens[:, None]

@@ -12,6 +12,7 @@ from numbers import Integral
 from types import ModuleType
 from typing import Any
 
+from ._errors import UsageError
 from .reference.dtypes import Array
 
 PATHS = {
@@ -78,7 +79,7 @@ def num_threads() -> int:
     if _threads is None:
         text = os.environ.get("TILEWISE_NUM_THREADS", "").strip()
         if text and not (text.isdecimal() and 1 <= int(text) <= MOST_THREADS):
-            raise ValueError(f"TILEWISE_NUM_THREADS is {text!r}; it must be an int from 1 to {MOST_THREADS}")
+            raise UsageError(f"TILEWISE_NUM_THREADS is {text!r}; it must be an int from 1 to {MOST_THREADS}")
         _threads = int(text or 0)
     return _threads
 

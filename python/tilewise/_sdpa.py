@@ -11,7 +11,9 @@ import numpy as np
 from ._api import Tensor, attention, is_torch
 from .reference.dtypes import DTYPES, dtype_name
 from .reference.options import is_tensor, parse_flag
-from .reference.validate import check_dtype
+from .reference.validate import MAX_HEAD_DIM, check_dtype
+
+_NAMES = {"q": "query", "k": "key", "v": "value", "mask": "attn_mask", "bias": "attn_mask"}
 
 
 def _broadcast(named: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
@@ -53,8 +55,9 @@ def _check_tensor(name: str, x: Any, dtypes: Collection[str]) -> None:
 def _check_inputs(named: dict[str, Any]) -> None:
     for name, x in named.items():
         _check_tensor(name, x, DTYPES)
-        if x.ndim < 2:
-            raise ValueError(f"{name} has shape {list(x.shape)}; it must be [..., length, head size]")
+        if x.ndim < 2 or not 1 <= x.shape[-1] <= MAX_HEAD_DIM:
+            allowed = f"[..., length, head size], with a head size of 1 to {MAX_HEAD_DIM}"
+            raise ValueError(f"{name} has shape {list(x.shape)}; it must be {allowed}")
     for name, other, axis, size in (("key", "query", -1, "head size"), ("value", "key", -2, "length")):
         shape, wanted = named[name].shape, named[other].shape[axis]
         if shape[axis] != wanted:
@@ -118,6 +121,10 @@ def scaled_dot_product_attention(
     else:
         q = _with_four_axes(q, batch, q_heads)
         k, v = (_with_four_axes(x, batch, kv_heads) for x in (k, v))
-    out = attention(q, k, v, **options)
+    try:
+        out = attention(q, k, v, **options)
+    except TypeError as error:  # mixed dtypes are legal under autocast, so only this call can refuse them
+        name, _, rest = str(error).partition(" ")
+        raise TypeError(f"{_NAMES.get(name, name)} {rest}") from None
     result: Tensor = out if out.shape[:2] == outer else out.reshape(*outer, *out.shape[2:])
     return result

@@ -73,8 +73,8 @@ def test_attention(backend, changes, error, message):
         ({"cu_seqlens_k": [0, 14, 13]}, r"cu_seqlens_k\[1\] is 14"),
         ({"cu_seqlens_k": [0, -1, 13]}, r"cu_seqlens_k\[1\] is -1"),
         ({"cu_seqlens_k": [0, 13]}, r"cu_seqlens_k has shape \[2\]"),
-        ({"cu_seqlens_k": None}, "cu_seqlens_k must be"),
-        ({"kv_lens": [7, 7]}, r"kv_lens\[0\] is 7"),
+        ({"cu_seqlens_k": None}, "cu_seqlens_k is None; it must be"),
+        ({"kv_lens": [7, 7]}, r"kv_lens\[0\] is 7; it must be from 0 to the number of keys, 6$"),
         ({"bias": np.zeros(1, np.float32)}, "bias is set, but packed"),
     ],
 )
@@ -84,6 +84,11 @@ def test_attention_varlen(backend, changes, message):
         tilewise.attention_varlen(
             q, k, v, **{"cu_seqlens_q": [0, 4, 9], "cu_seqlens_k": [0, 6, 13]} | changes, backend=backend
         )
+
+
+def test_packed_queries_over_pages_take_no_bounds_of_keys():
+    with pytest.raises(ValueError, match="cu_seqlens_k is set; it must be None with page_table"):
+        tilewise.attention_varlen(Q[0].swapaxes(0, 1), cu_seqlens_q=[0, 4, 9], cu_seqlens_k=[0, 8, 10], **PAGED)
 
 
 def test_attention_backward_and_merge():

@@ -2,9 +2,6 @@
 
 import inspect
 import json
-import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -13,6 +10,7 @@ from support.inputs import assert_within_budget, normal, option_sets, qkv
 
 import tilewise
 from tilewise import _native
+from tilewise._errors import UsageError
 from tilewise.cli import main
 from tilewise.reference.budget import expect_merge
 from tilewise.reference.call import Call
@@ -79,11 +77,12 @@ def test_backends_lists_what_runs_and_the_rest_refuse():
             tilewise.merge(*[normal(0, 2, 3), normal(1, 2)] * 2, backend=path)
 
 
-def test_a_bad_thread_count_in_the_environment_is_named():
-    program = "import numpy, tilewise; x = numpy.ones((1, 1, 1, 1), 'f4'); tilewise.attention(x, x, x)"
-    environment = os.environ | {"TILEWISE_NUM_THREADS": "many"}
-    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
-    assert "TILEWISE_NUM_THREADS is 'many'" in result.stderr
+def test_a_bad_thread_count_in_the_environment_is_named(monkeypatch):
+    monkeypatch.setattr(_native, "_threads", None)  # as in a new process
+    monkeypatch.setenv("TILEWISE_NUM_THREADS", "many")
+    with pytest.raises(ValueError, match="TILEWISE_NUM_THREADS is 'many'") as raised:
+        tilewise.attention(*qkv())
+    assert isinstance(raised.value, UsageError)  # so that a command shows no traceback
 
 
 def test_info_gives_a_reason_for_each_path_that_cannot_run(capsys):
