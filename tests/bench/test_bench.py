@@ -102,6 +102,14 @@ def test_usage_errors(capsys, arguments, message):
     assert main(["bench", *arguments]) == 2 and message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("changes", "suite", "message"), [({}, "cuda", "holds no table of cuda"), ({"machine": {}}, "cpu", "not the JSON")]
+)
+def test_stored_results_that_cannot_be_shown(tmp_path, capsys, changes, suite, message):
+    (tmp_path / "run.json").write_text(replace(RESULTS, **changes).to_json())
+    assert main(["bench", suite, "--load", str(tmp_path / "run.json")]) == 2 and message in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("stored", sorted((Path(__file__).parents[2] / "docs/results").glob("*.json")))
 def test_the_results_behind_the_docs_open_whole(stored):
     results = Results.from_json(stored.read_bytes(), stored.name)

@@ -21,10 +21,6 @@ from tilewise.bench.timing import interleave, working_on
 from tilewise.bench.workload import Workload
 
 
-def over_budget(used: float) -> str:
-    return f"a wrong answer, at {used:.3g} times its budget"
-
-
 def _copies(suite: Suite, shape: Shape) -> int:
     """Decoding on a GPU rotates through caches that together overflow L2, as the layers of a model do."""
     if suite.work == "decode" and suite.device == "cuda":
@@ -65,10 +61,8 @@ def measure(suite: Suite, shape: Shape, rounds: int) -> Row:
                     raise
                 row.left_out[name] = f"{type(error).__name__}: {error}".splitlines()[0][:160]
                 continue
-            share = used[name] = works[its_shape][0].budget_used(answer) if answer else None
-            if share is not None and share > 1:
-                row.left_out[name] = over_budget(share)
-            else:
+            used[name] = works[its_shape][0].budget_used(answer) if answer else None
+            if row.admits(name, used[name]):
                 functions[name] = functools.partial(_in_turn, runs)
 
         if suite.work == "backward":

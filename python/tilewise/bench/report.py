@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -42,10 +43,7 @@ def table_text(table: Table) -> str:
     peers = (*table.peers, None)
     header = [table.title, "time", "rate", "of peak", "budget", *(f"vs {peer or 'fastest'}" for peer in peers)]
     means = ["geometric mean", "", "", "", "", *(_number(table.ratio(peer), ".2f", "x") for peer in peers)]
-    left_out: dict[tuple[str, str], int] = {}
-    for row in table.rows:
-        for reason in row.left_out.items():
-            left_out[reason] = left_out.get(reason, 0) + 1
+    left_out = Counter(reason for row in table.rows for reason in row.left_out.items())
     notes = [f"left out of {count} of the shapes: {name} ({why})" for (name, why), count in left_out.items()]
     return "\n".join([_columns([header, *(_cells(table, row) for row in table.rows), means]), *notes, ""])
 

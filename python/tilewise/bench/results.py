@@ -31,6 +31,12 @@ class Row:
     entries: dict[str, Entry] = field(default_factory=dict)  # only answers that passed the budget
     left_out: dict[str, str] = field(default_factory=dict)  # contender: why
 
+    def admits(self, name: str, budget_used: float | None) -> bool:
+        """Whether a contender's answer earns it a time. If not, it is left out with the reason."""
+        if budget_used is not None and budget_used > 1:
+            self.left_out[name] = f"a wrong answer, at {budget_used:.3g} times its budget"
+        return name not in self.left_out
+
     def ratio(self, peer: str | None = None) -> float | None:
         """Our speed over that of `peer`, or of the fastest peer."""
         theirs = [entry.seconds for name, entry in self.entries.items() if name != OURS and peer in (None, name)]
@@ -96,16 +102,17 @@ class Results:
             entries = {name: Entry(**entry) for name, entry in stored["entries"].items()}
             if not all(0 < entry.seconds < math.inf for entry in entries.values()):
                 raise ValueError("a time is not positive")
-            return Row(stored["shape"], stored["work"], stored["peak"], entries, stored["left_out"])
+            return Row(stored["shape"], float(stored["work"]), stored["peak"], entries, stored["left_out"])
+
+        def table(stored: dict[str, Any]) -> Table:
+            rows = list(map(row, stored["rows"]))
+            return Table(stored["suite"], stored["unit"], float(stored["target"]), stored["threads"], rows)
 
         try:
             stored = json.loads(text)
             if stored["schema_version"] != SCHEMA_VERSION:
                 raise ValueError(f"its schema_version is {stored['schema_version']!r}, not {SCHEMA_VERSION}")
-            tables = [
-                Table(table["suite"], table["unit"], table["target"], table["threads"], list(map(row, table["rows"])))
-                for table in stored["tables"]
-            ]
-            return cls(stored["machine"], tables, stored["skipped"], stored["tiny_call_seconds"])
+            machine = {name: stored["machine"][name] for name in ("cpu", "gpu", "versions")}
+            return cls(machine, list(map(table, stored["tables"])), stored["skipped"], stored["tiny_call_seconds"])
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UsageError(f"{source} is not the JSON of `tilewise bench`: {error!r}") from None

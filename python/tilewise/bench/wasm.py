@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 
 import tilewise
 from tilewise._errors import UsageError
-from tilewise.bench.measure import over_budget
 from tilewise.bench.results import OURS, Entry, Row
 from tilewise.bench.shapes import Shape
 from tilewise.bench.suites import Suite
@@ -37,8 +36,6 @@ def measure(suite: Suite, shape: Shape, rounds: int) -> Row:
     for result in report["results"]:
         name = OURS if result["name"] == suite.backend else result["name"]
         used = work.budget_used({"out": answers[result["name"]]})
-        if used > 1:
-            row.left_out[name] = over_budget(used)
-        else:
+        if row.admits(name, used):
             row.entries[name] = Entry(result["median"], result["spread"], used)
     return row

@@ -77,6 +77,8 @@ def run(args: argparse.Namespace) -> int:
         results = Results.from_json(args.load.read_bytes(), str(args.load))
         chosen = {suite.name for suite in _choose(args.suites)}
         results.tables = [table for table in results.tables if table.suite in chosen]
+        if not results.tables:
+            raise UsageError(f"{args.load} holds no table of {', '.join(args.suites) or 'any suite'}")
         _save(results, args)
         if args.json != "-":
             print(*map(table_text, results.tables), sep="\n")
