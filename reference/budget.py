@@ -135,7 +135,7 @@ def expect(call: Call, precision: str = "fused") -> dict[str, Expected]:
             tally.add_head(head)
         results = tally.results
         for name, x in gradient_inputs(problem).items():
-            if name in results and name in ("dbias", "dsinks"):
+            if tally.backward and name in ("dbias", "dsinks"):  # each is rounded to the dtype of its own input
                 stored = "float32" if x.dtype == np.float64 else dtype_name(x)
                 results[name] = results[name].rounded_twice(Profile.of(stored))
         return {name: estimate.expected(profile) for name, estimate in results.items()}

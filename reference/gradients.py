@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -87,12 +86,6 @@ def add_part(problem: Problem, name: str, whole: Array, head: Head, rows: slice,
         whole[place] += part[None, None].sum(summed, keepdims=True)
 
 
-def _blocks(problem: Problem) -> Iterator[RowGradients]:
-    for head in problem.heads():
-        for rows, keys in head.row_blocks():
-            yield RowGradients(problem, Rows(head, rows, keys))
-
-
 def attention_backward(
     dout: Array,
     q: Array,
@@ -108,7 +101,8 @@ def attention_backward(
     problem = Problem(Call(q, k, v, options, cu_seqlens_q, cu_seqlens_k, as_numpy("dout", dout), dlse))
     results = {name: np.zeros(x.shape) for name, x in gradient_inputs(problem).items()}
     with np.errstate(invalid="ignore", over="ignore"):
-        for block in _blocks(problem):
-            for name, part in block.parts.items():
-                add_part(problem, name, results[name], block.rows.head, block.rows.rows, block.rows.keys, part)
+        for head in problem.heads():
+            for rows, keys in head.row_blocks():
+                for name, part in RowGradients(problem, Rows(head, rows, keys)).parts.items():
+                    add_part(problem, name, results[name], head, rows, keys, part)
     return Gradients(results["dq"], results["dk"], results["dv"], results.get("dbias"), results.get("dsinks"))

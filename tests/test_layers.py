@@ -35,7 +35,8 @@ def test_the_reference_imports_nothing_else_of_the_project():
 
 
 def test_the_attention_api_imports_neither_the_checker_nor_the_commands():
-    files = [*PACKAGE.glob("_[a-z]*.py"), *PACKAGE.glob("torch/*.py"), *PACKAGE.glob("[dt]*.py")]
+    entries = {PACKAGE / "__init__.py", PACKAGE / "__main__.py"}
+    files = {*PACKAGE.glob("*.py"), *PACKAGE.glob("torch/*.py")} - entries
     assert len(files) > 8
     for path, module in imports(files):
         absolute = f"tilewise{module}" if module.startswith(".") else module

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from ..dtypes import DTYPES, Array, round_to
@@ -59,7 +60,7 @@ class Scene:
     @property
     def largest(self) -> float:
         """The largest finite value of the dtype."""
-        return {"float16": 65504.0, "bfloat16": (2 - 2**-7) * 2.0**127, "float32": (2 - 2**-23) * 2.0**127}[self.dtype]
+        return float(ml_dtypes.finfo(DTYPES[self.dtype]).max)
 
     def rounded(self, x: Array) -> Array:
         return round_to(np.asarray(x, np.float32), DTYPES[self.dtype])

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..dtypes import Array
+from ..options import DEFAULT_BLOCK_SIZE
 from .scene import Scene
-
-DEFAULT_BLOCK = (128, 128)
 
 
 def ragged(longest: int, count: int) -> Array:
@@ -29,7 +28,7 @@ def slopes(scene: Scene, *shape: int) -> Array:
 
 def blocks(scene: Scene, *leading: int) -> Array:
     """A block mask that shows about half of the blocks, and at least one in each row of them."""
-    rows, columns = scene.options.get("block_size", DEFAULT_BLOCK)
+    rows, columns = scene.options.get("block_size", DEFAULT_BLOCK_SIZE)
     shape = (*leading, -(-scene.shape.nq // rows), -(-scene.shape.nk // columns))
     kept = scene.draw.integers(shape[-1], *shape[:-1], 1)
     # The block after the one that is surely kept is surely hidden, so that even a tiny grid has both.

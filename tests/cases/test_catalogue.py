@@ -70,9 +70,17 @@ def test_limits_that_no_length_meets_give_no_case_with_scores():
     assert not any(case.shape.scores for case in catalogue(Limits(length_multiple=64, max_length=63)))
 
 
-def test_ids_are_unique_and_safe_in_a_shell():
+def test_no_variant_is_lost_to_another_with_the_same_id():
+    """The catalogue keeps one case for each id, so whatever sets a variant apart must show in its id."""
+    for family in FAMILIES.values():
+        first = {}
+        for variant in family.variants(Limits()):
+            assert first.setdefault((variant.wish, variant.label), variant) == variant, family.name
+        assert sum(case.family == family.name for case in CASES) == len(first) > 0, family.name
+
+
+def test_ids_are_safe_in_a_shell():
     ids = [case.id for case in catalogue()]
-    assert len(set(ids)) == len(ids)
     assert all(re.fullmatch(r"[a-z0-9-]+/b?float(16|32)/b\d+-h[\w-]+(/[\w.,=+-]+)?", each) for each in ids)
     assert "causal-align/bfloat16/b1-h2-q45-k150-d64/causal" in ids
 
@@ -121,7 +129,7 @@ def test_a_narrow_kernel_meets_every_kind_that_needs_no_option():
     assert missing == needs_options | {"empty-row", "causal-alignment"}
 
 
-def test_every_forward_kind_that_depends_on_length_has_a_long_case():
+def test_every_kind_of_fault_has_a_long_case():
     long = {kind for case in CASES if case.long for kind in case.catches}
     assert long >= {fault.kind for fault in FAULTY}
 
@@ -135,4 +143,3 @@ def test_the_work_stays_affordable():
 
 def test_every_family_says_what_it_catches():
     assert all(family.fault.endswith(".") and family.catches for family in FAMILIES.values())
-    assert {case.family for case in CASES} == set(FAMILIES)

@@ -64,10 +64,8 @@ def bias_padding(scene: Scene, fill: str) -> None:
 def bias_level(scene: Scene, level: float) -> None:
     """A large finite bias is clamped, or taken for a mask: the products cancel it on every other key."""
     scene.lift(-level * (scene.keys % 2))
-    products = scene.rounded(scene.q[0, 0, 0, 0]).astype(np.float32) * scene.rounded(scene.k[0, 0, :, 0]).astype(
-        np.float32
-    )
-    scene.options["bias"] = -products.reshape(1, 1, 1, -1) * np.float32(scene.scale)
+    q, k = (scene.rounded(x).astype(np.float32) for x in (scene.q[0, 0, 0, 0], scene.k[0, 0, :, 0]))
+    scene.options["bias"] = -(q * k).reshape(1, 1, 1, -1) * np.float32(scene.scale)
 
 
 @family(

@@ -14,9 +14,7 @@ def aim_at_edges(scene: Scene) -> None:
     right = 0 if scene.options.get("causal") else right
     edges = [] if left is None else [-left - 1, -left]
     edges += [] if right is None else [right, right + 1]
-    if not edges:
-        edges = [0]
-    scene.aim(*(scene.positions + edge for edge in edges))
+    scene.aim(*(scene.positions + edge for edge in edges or [0]))
 
 
 @family(
