@@ -6,7 +6,9 @@ docs/cost.md derives the formulas. ts/src/cost.ts is the same model, held to thi
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Literal
 
 ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
@@ -36,7 +38,14 @@ class Machine:
 GPUS = {"a100": (312.0, 19.5, 1555.0), "h100": (989.0, 67.0, 3350.0), "h200": (989.0, 67.0, 4800.0)}
 
 
+def _check_choice(name: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; it must be {' or '.join(choices)}")
+
+
 def machine_of(gpu: str, dtype: str) -> Machine:
+    _check_choice("gpu", gpu, GPUS)
+    _check_choice("dtype", dtype, ELEMENT_BYTES)
     half, single, bandwidth = GPUS[gpu]
     return Machine(single if dtype == "float32" else half, bandwidth)
 
@@ -79,12 +88,12 @@ def estimate(
     cache after the first time. A real kernel lies between the two. The default machine is an H100.
     """
     for name, value in (("n", n), ("d", d), ("tile", tile)):
-        if not isinstance(value, int) or not 1 <= value <= MAX_SIZE:
+        if not isinstance(value, (int, Integral)) or not 1 <= value <= MAX_SIZE:
             raise ValueError(f"{name} is {value!r}; it must be an integer from 1 to 2**40")
-    if dtype not in ELEMENT_BYTES:
-        raise ValueError(f"dtype is {dtype!r}; it must be {' or '.join(ELEMENT_BYTES)}")
+    _check_choice("dtype", dtype, ELEMENT_BYTES)
     machine = machine or machine_of("h100", dtype)
-    size, tile = ELEMENT_BYTES[dtype], min(tile, n)
+    n, d, tile = int(n), int(d), int(min(tile, n))  # NumPy's integers would overflow
+    size = ELEMENT_BYTES[dtype]
     keys, scores = _visits(n, tile, causal)
     on_chip = 3 * tile * d * size + tile * (tile + d + 2) * STATE_BYTES
     return {

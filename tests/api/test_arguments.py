@@ -5,6 +5,7 @@ import pytest
 from support.inputs import normal, qkv
 
 import tilewise
+from tilewise import cost
 
 Q, K, V = qkv()
 PAGED = {"k": normal(0, 3, 2, 4, 8), "v": normal(1, 3, 2, 4, 5), "kv_lens": [8, 2], "page_table": [[0, 1], [2, 9]]}
@@ -111,6 +112,12 @@ def test_attention_backward_and_merge():
 def test_set_num_threads(n, error):
     with pytest.raises(error, match="number of threads"):
         tilewise.set_num_threads(n)
+
+
+def test_the_cost_model_takes_numpy_integers_and_names_an_unknown_gpu():
+    assert cost.estimate(*np.int32([2**20, 64, 128])) == cost.estimate(2**20, 64, 128)
+    with pytest.raises(ValueError, match="gpu is 'tpu'; it must be a100 or"):
+        cost.machine_of("tpu", "float16")
 
 
 @pytest.mark.parametrize(
