@@ -58,6 +58,7 @@ def run_check(
         notes.append(_no_case(idle, target.declared, settings))
     if not settings.cases and not any(attempt.case.tier == "core" for attempt in failures):
         notes += batch_dependence(target)
+    possible = list_cases(target.declared, quick=False) if settings.quick and not settings.cases else cases
     return Report(
         target.about,
         target.declared,
@@ -67,7 +68,7 @@ def run_check(
         settings.quick,
         [attempt.result for attempt in attempts],
         findings,
-        uncovered=_uncovered(attempts),
+        uncovered=_uncovered(attempts, possible),
         problems=tuple(_problems(attempts, settings) if cases else [_no_case(idle, target.declared, settings)]),
         errors=tuple(errors),
         notes=(*target.about.hints, *notes),
@@ -120,9 +121,9 @@ def _ran(attempt: Attempt) -> bool:
     return attempt.outcome is not None or (attempt.fault is not None and not attempt.skipped)
 
 
-def _uncovered(attempts: list[Attempt]) -> tuple[str, ...]:
-    """The kinds of fault for which there were cases, none of which the target supports."""
-    listed = {kind for attempt in attempts for kind in attempt.case.catches}
+def _uncovered(attempts: list[Attempt], possible: list[Case]) -> tuple[str, ...]:
+    """The kinds of fault that `possible` cases catch, but none that was tried: unsupported, or too large for quick."""
+    listed = {kind for case in possible for kind in case.catches}
     taken = {kind for each in attempts if each.status != "unsupported" for kind in each.case.catches}
     return tuple(sorted(listed - taken - _NEEDS_NO_CASE))
 
