@@ -167,5 +167,6 @@ def test_a_target_that_cannot_be_loaded_exits_with_2_and_says_why(cli, target, s
 def test_timeout_also_covers_a_slow_import(cli, monkeypatch):
     for module in (names, program):
         monkeypatch.setattr(module, "START_TIMEOUT", 0.01)
-    assert "while loading; raise --timeout" in cli("kernels:right", *FEW).err
-    assert cli("kernels:right", *FEW, "--timeout", "60").status == 0
+    Path("slow.py").write_text("import time\ntime.sleep(2)\nfrom tilewise import attention")
+    assert "while loading; raise --timeout" in cli("slow.py:attention", *FEW).err
+    assert cli("slow.py:attention", *FEW, "--timeout", "60").status == 0
