@@ -11,12 +11,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from tilewise.conformance.excuses import excuse_empty_rows
 from tilewise.conformance.outcome import Outcome, judge_results
 from tilewise.conformance.patience import Patience
 from tilewise.conformance.report.model import CaseResult, Status
 from tilewise.conformance.targets import Results, Target, TargetFault
 from tilewise.conformance.traits import traits_of
-from tilewise.conformance.workbook import Workbook, excuse_empty_rows, steps
+from tilewise.conformance.workbook import Workbook, steps
 from tilewise.reference.call import Call
 from tilewise.reference.cases import Case
 from tilewise.reference.verdict import Expected

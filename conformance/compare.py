@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from tilewise.conformance.diagnosis import explain
+from tilewise.conformance.excuses import excuse_empty_rows
 from tilewise.conformance.outcome import Outcome, judge_results
 from tilewise.conformance.targets import Declaration, Results, Target
 from tilewise.conformance.targets.arrays import NumpyArrays
 from tilewise.conformance.targets.declaration import PACKING
-from tilewise.conformance.workbook import excuse_empty_rows
 from tilewise.reference.budget import expect
 from tilewise.reference.call import Call
 from tilewise.reference.dtypes import Array

@@ -17,11 +17,11 @@ from hypothesis.errors import NoSuchExample
 import tilewise
 from tilewise.conformance.blas import one_blas_thread
 from tilewise.conformance.compare import describe, likely_cause
+from tilewise.conformance.excuses import excuse_empty_rows
 from tilewise.conformance.outcome import judge_results
 from tilewise.conformance.sketch import Sketch
 from tilewise.conformance.strategies import SETTINGS, sketches
 from tilewise.conformance.targets import Target, TargetFault
-from tilewise.conformance.workbook import excuse_empty_rows
 from tilewise.reference.budget import expect
 
 SHRINK_SECONDS = 60.0  # a target that hangs or crashes makes each step dear

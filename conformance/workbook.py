@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
-
-import numpy as np
 
 from tilewise.conformance.targets import Declaration
 from tilewise.reference.budget import expect
@@ -86,27 +84,3 @@ def _with_middle_negated(x: Array) -> Array:
     x = x.copy()
     x[:, :, 1 : max(x.shape[2] - 1, 2)] *= -1
     return x
-
-
-def excuse_empty_rows(
-    call: Call, expected: Mapping[str, Expected], tier: str, declared: Declaration
-) -> Mapping[str, Expected]:
-    """The `lse` of an empty row binds only in the strict tier, and with `--empty-row any` nothing about one does."""
-    if declared.empty_row == "zero" and tier == "strict":
-        return expected
-    empty = expected["lse"].want == -np.inf
-    if not empty.any():
-        return expected
-    return {**expected, **{name: _excused(expected[name], where) for name, where in _excuses(call, expected, declared)}}
-
-
-def _excuses(call: Call, expected: Mapping[str, Expected], declared: Declaration) -> Iterator[tuple[str, Any]]:
-    empty = expected["lse"].want == -np.inf
-    yield "lse", empty
-    if declared.empty_row == "any":
-        yield "out", (empty.T if call.packed else empty)[..., None]
-        yield from ((name, True) for name in expected if name.startswith("d"))  # such a row may add to any gradient
-
-
-def _excused(answer: Expected, where: Any) -> Expected:
-    return Expected(answer.want, np.where(where, np.inf, answer.budget), np.where(where, np.inf, answer.noise))

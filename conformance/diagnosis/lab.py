@@ -8,9 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
+from tilewise.conformance.excuses import excuse_empty_rows
 from tilewise.conformance.outcome import Outcome, judge_results
 from tilewise.conformance.targets import Declaration, Results, Target, TargetFault
-from tilewise.conformance.workbook import excuse_empty_rows
 from tilewise.reference.budget import expect
 from tilewise.reference.call import Call
 from tilewise.reference.dtypes import Array

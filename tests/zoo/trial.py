@@ -8,9 +8,9 @@ from itertools import cycle, islice, product
 import numpy as np
 
 from tilewise.conformance.attempt import fingerprint
+from tilewise.conformance.excuses import excuse_empty_rows
 from tilewise.conformance.outcome import judge_results
 from tilewise.conformance.targets import FunctionTarget, TargetFault
-from tilewise.conformance.workbook import excuse_empty_rows
 from tilewise.reference.budget import expect
 from tilewise.reference.cases import Limits, catalogue
 
