@@ -122,5 +122,6 @@ def _crash_hint(examiner: Examiner, words: str) -> str:
         return "It was given NumPy arrays. If it takes torch tensors, declare --arrays torch (and --device cuda)."
     return (
         "If the case is outside the kernel's limits, declare them (--dtype, --head-dim, --length-multiple, "
-        "--layout and the others in `tilewise check --help`), or raise NotImplementedError."
+        "--layout and the others in `tilewise check --help`), or refuse it: a function raises NotImplementedError, "
+        "and a program replies `unsupported`."
     )

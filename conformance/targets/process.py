@@ -63,7 +63,8 @@ class Process:
     def send(self, message: Mapping[str, Any]) -> None:
         self._printed = b""
         with contextlib.suppress(OSError):  # if it has died, `receive` says how
-            self._input.write(json.dumps(message).encode() + b"\n")
+            # Plain UTF-8, so that a runner need not decode escapes to open a path.
+            self._input.write(json.dumps(message, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
             self._input.flush()
 
     def receive(self, wanted: Callable[[dict[str, Any]], bool], timeout: float) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -41,9 +42,11 @@ def test_the_guide_goes_from_failing_to_the_example(tmp_path, monkeypatch, capsy
     assert (EXAMPLES / "numpy_kernel.py").read_text().endswith(kernel.read_text())
 
 
-def test_the_cpp_runner_conforms(tmp_path):
+def test_the_cpp_runner_conforms(tmp_path, monkeypatch):
     compiler = shutil.which("c++") or pytest.skip("no C++ compiler")
     subprocess.run([compiler, "-O2", "-std=c++17", EXAMPLES / "runner.cpp", "-o", tmp_path / "runner"], check=True)
+    (tmp_path / "données").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "données"))
     report = tilewise.assert_conforms(cmd=[tmp_path / "runner"], quick=True, strict=True, seed=1)
     assert set(report.declared.options) == {"causal", "scale"}
 
