@@ -76,3 +76,30 @@ def test_a_sound_kernel_passes_and_one_that_refuses_does_not(tmp_path, monkeypat
     (tmp_path / "kernel.py").write_text(KERNEL.format(keys=None))
     assert main(["fuzz", f"kernel.py:{function}", *SMALL, "--examples", "30"]) == status
     assert {path.name for path in tmp_path.iterdir()} <= {"kernel.py", "__pycache__"}
+
+
+# As version 0.1.0 wrote it. Users keep such scripts, so this text must go on working as it stands.
+SAVED = """
+import sys
+
+from tilewise.conformance.fuzz import failure
+from tilewise.conformance.sketch import Filled, Shape, Sketch
+from tilewise.conformance.targets import open_isolated
+
+sketch = Sketch(
+    dtype='float32',
+    shape=Shape(b=1, hq=1, hkv=1, nq=1, nk=2, d=8, dv=8),
+    options={'bias': Filled(shape=(1, 1, 1, 2), dtype='float32')},
+)
+
+with open_isolated('kernel.py:attention', dtypes=('float32',), head_dims=(8,), max_length=64) as target:
+    sys.exit(failure(target, sketch, precision='fused', strict=False))
+"""
+
+
+@pytest.mark.parametrize(("passed_on", "status"), [("None", 1), ("bias", 0)])
+def test_a_script_from_the_first_release_still_runs(tmp_path, passed_on, status):
+    kernel = f"import tilewise\nattention = lambda q, k, v, bias=None: tilewise.attention(q, k, v, bias={passed_on})"
+    (tmp_path / "kernel.py").write_text(kernel)
+    done = subprocess.run([sys.executable, "-c", SAVED], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.startswith("out is off by")) == (status, status == 1)
