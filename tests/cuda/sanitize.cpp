@@ -57,10 +57,11 @@ class Tensors {
 
 struct Sizes {
   int64_t nq, nk, d;
+  int64_t heads = 2;  // in groups of two
 };
 
 enum Kind { kPlain, kEveryOption, kPaged, kPacked, kBadPacked };
-constexpr int64_t kBatch = 2, kHeads = 2, kKvHeads = 1, kWild = int64_t{1} << 40;
+constexpr int64_t kBatch = 2, kWild = int64_t{1} << 40;
 
 void add_every_option(tilewise_attention_args& a, Tensors& t, Sizes n) {
   a.softcap = {1, 20};
@@ -68,9 +69,9 @@ void add_every_option(tilewise_attention_args& a, Tensors& t, Sizes n) {
   a.q_offsets = t.indices({kBatch}, {n.nk - n.nq, -kWild});
   a.kv_lens = t.indices({kBatch}, {kWild, n.nk / 2});
   a.mask = t.filled(TILEWISE_BOOL, {kBatch, 1, n.nq, n.nk});
-  a.bias = t.filled(a.q.dtype, {1, kHeads, n.nq, n.nk});
-  a.alibi_slopes = t.filled(TILEWISE_FLOAT32, {kHeads});
-  a.sinks = t.filled(TILEWISE_FLOAT32, {kHeads});
+  a.bias = t.filled(a.q.dtype, {1, n.heads, n.nq, n.nk});
+  a.alibi_slopes = t.filled(TILEWISE_FLOAT32, {n.heads});
+  a.sinks = t.filled(TILEWISE_FLOAT32, {n.heads});
   a.block_mask = t.filled(TILEWISE_BOOL, {1, 1, (n.nq + 127) / 128, (n.nk + 127) / 128});
 }
 
@@ -79,15 +80,16 @@ tilewise_attention_args forward_call(Tensors& t, int32_t dtype, Sizes n, Kind ki
   a.size = sizeof a;
   a.causal = 1;
   if (kind == kPacked || kind == kBadPacked) {
-    a.q = t.filled(dtype, {n.nq + 1, kHeads, n.d});
-    a.k = t.filled(dtype, {n.nk, kKvHeads, n.d});
-    a.lse = t.filled(TILEWISE_FLOAT32, {kHeads, n.nq + 1});
+    a.q = t.filled(dtype, {n.nq + 1, n.heads, n.d});
+    a.k = t.filled(dtype, {n.nk, n.heads / 2, n.d});
+    a.lse = t.filled(TILEWISE_FLOAT32, {n.heads, n.nq + 1});
     a.cu_seqlens_q = kind == kPacked ? t.indices({3}, {0, 1, n.nq + 1}) : t.indices({4}, {-7, kWild, 1, kWild});
     a.cu_seqlens_k = kind == kPacked ? t.indices({3}, {0, 9, n.nk}) : t.indices({4}, {3, kWild, -kWild, n.nk + 1});
   } else {
-    a.q = t.filled(dtype, {kBatch, kHeads, n.nq, n.d});
-    a.k = kind == kPaged ? t.filled(dtype, {3, kKvHeads, 64, n.d}) : t.filled(dtype, {kBatch, kKvHeads, n.nk, n.d});
-    a.lse = t.filled(TILEWISE_FLOAT32, {kBatch, kHeads, n.nq});
+    a.q = t.filled(dtype, {kBatch, n.heads, n.nq, n.d});
+    a.k =
+        kind == kPaged ? t.filled(dtype, {3, n.heads / 2, 64, n.d}) : t.filled(dtype, {kBatch, n.heads / 2, n.nk, n.d});
+    a.lse = t.filled(TILEWISE_FLOAT32, {kBatch, n.heads, n.nq});
   }
   a.v = t.like(a.k);
   a.out = t.like(a.q);
@@ -132,6 +134,16 @@ void run_attention(const char* path, int32_t dtype, Sizes sizes, Kind kind) {
   record(tilewise_cuda_attention_backward(&args, &error), error);
 }
 
+// A block that stays on its multiprocessor reuses its records and buffers only after several tiles, so each gets six or
+// more.
+void run_many_tiles(const char* path, int32_t dtype) {
+  int multiprocessors;
+  require(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
+  const int64_t heads = 4 * multiprocessors;
+  run_attention(path, dtype, {70, 133, 64, heads}, kPacked);
+  run_attention(path, dtype, {70, 133, 128, heads}, kPlain);
+}
+
 void run_merge(int32_t dtype) {
   Tensors t;
   tilewise_error error;
@@ -151,12 +163,17 @@ int main(int argc, char** argv) {
       continue;
     }
     const int32_t dtype = std::strcmp(path, "cuda:f32") == 0 ? TILEWISE_FLOAT32 : TILEWISE_BFLOAT16;
-    for (const Sizes sizes :
-         {Sizes{1, 131, 128}, {3, 70, 37}, {131, 133, 64}, {21, 523, 128}, {67, 70, 256}, {67, 35, 37}}) {
+    for (const Sizes sizes : {Sizes{1, 131, 128},
+                              {1, 700, 128},
+                              {3, 70, 37},
+                              {131, 133, 64},
+                              {21, 523, 128},
+                              {67, 70, 256},
+                              {67, 35, 37}}) {
       for (const Kind kind : {kPlain, kEveryOption, kPaged, kPacked, kBadPacked})
         run_attention(path, dtype, sizes, kind);
     }
-    run_attention(path, dtype, {6600, 133, 64}, kPacked);  // more tiles than blocks, so that each block takes several
+    if (std::strcmp(path, "cuda:sm90") == 0) run_many_tiles(path, dtype);
     run_merge(dtype);
   }
   std::printf("%d calls ran, and %d were outside their path's limits\n", ran, refused);

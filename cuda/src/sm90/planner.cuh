@@ -113,11 +113,7 @@ class Planner {
     tile.batch = -1;
     const int slot = publish(tile);
     if (lane_index() < S::kGroups) shared_.parts[slot][lane_index()].is_stop = true;
-    __syncwarp();
-    for (auto& ring : shared_.q_rings) {
-      Barrier& full = ring.acquire(q_);
-      in_one_lane([&] { full.arrive(); });
-    }
+    for (int group = 0; group < S::kGroups; ++group) announce(group, shared_.q_rings[group].acquire(q_));
   }
 
  private:
@@ -149,6 +145,12 @@ class Planner {
     __syncwarp();
   }
 
+  // The lane that wrote a warpgroup's records arrives for them. racecheck does not accept another lane's word for it.
+  TILEWISE_DEVICE static void announce(int group, Barrier& full) {
+    if (lane_index() == group) full.arrive();
+    __syncwarp();
+  }
+
   TILEWISE_DEVICE void load_queries(const Tile& tile) {
     Corner at{0, tile.q_begin + tile.row, tile.head, params_.problem.cu_seqlens_q ? 0 : tile.batch};
     if constexpr (S::kHoldsQueries) prefetch_queries(at);
@@ -156,9 +158,10 @@ class Planner {
     for (int group = 0; group < S::kGroups; ++group, at.row += kGroupRows) {
       Barrier& full = shared_.q_rings[group].acquire(q_);
       in_one_lane([&] {
-        full.arrive_expecting(sizeof shared_.q[0][0]);
+        full.expect(sizeof shared_.q[0][0]);
         load_panels<S::kPanels, kGroupRows>(shared_address(shared_.q[q_.stage()][group]), params_.q, at, full);
       });
+      announce(group, full);
     }
     q_.advance();
   }
