@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import pytest
+from support.gpu import needs
 
-from tilewise import _native
 from tilewise.reference.budget import expect
 from tilewise.reference.call import Call
 from tilewise.reference.verdict import judge
@@ -18,12 +18,7 @@ class Gpu:
     dtype: str
 
     def __post_init__(self):
-        if obstacle := _native.obstacles()[self.backend]:
-            pytest.skip(f"{self.backend}: {obstacle}")
-        torch = pytest.importorskip("torch")
-        if not torch.cuda.is_available():
-            pytest.skip("this build of torch cannot use the GPU")
-        torch.manual_seed(0)
+        needs(self.backend)
 
     def random(self, *shape):
         import torch

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from support.gpu import needs
 
 import tilewise
 from tilewise import _native
@@ -16,13 +17,6 @@ DEVICE = "cuda"
 DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 B, HQ, HKV, NQ, NK = 2, 4, 2, 150, 270
 LOWEST = np.finfo(np.float32).min
-
-
-def needs(path):
-    if obstacle := _native.obstacles()[path]:
-        pytest.skip(f"{path}: {obstacle}")
-    if not torch.cuda.is_available():
-        pytest.skip("this build of torch cannot use the GPU")
 
 
 def on_gpu(x):
@@ -205,6 +199,20 @@ def test_groups_of_heads(kernel, batch, nq, nk):
     check(kernel, lambda x: x.set(causal=True, q_offset=0), 64, batch=batch, nq=nq, nk=nk, heads=(12, 3))
 
 
+@pytest.mark.parametrize(("d", "heads"), [(64, (16, 2)), (128, (8, 2)), (96, (6, 2))])
+def test_long_causal_groups_are_cut_up_even_on_a_full_gpu(d, heads):
+    dout, q, k, v, _, _ = random_call("cuda:sm90", 40, heads[0], 700, d)
+    k, v = k[:, : heads[1]], v[:, : heads[1]]
+    out, lse = tilewise.attention(q, k, v, causal=True, return_lse=True)
+    with _native.poisoned_outputs():
+        gradients = tilewise.attention_backward(dout, q, k, v, out, lse, causal=True, backend="cuda:sm90")
+    assert all(x.isfinite().all() for x in gradients[:3])
+    last = [x[-1:].float().cpu().numpy().astype(ml_dtypes.bfloat16) for x in (q, k, v, dout)]
+    expected = expect(Call(*last[:3], {"causal": True}, dout=last[3]))
+    for name in ("dq", "dk", "dv"):
+        assert judge(getattr(gradients, name)[-1:].float().cpu().numpy(), expected[name]).passes(), name
+
+
 @pytest.mark.parametrize("d", [64, 128, 256])
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_packed_sequences_do_not_see_their_neighbours(kernel, d):
@@ -218,7 +226,6 @@ def test_packed_sequences_do_not_see_their_neighbours(kernel, d):
 def random_call(path, *shape, dtype=None, **options):
     """The arguments of a backward call that is too large for the golden answer."""
     needs(path)
-    torch.manual_seed(0)
     dtype = dtype or (torch.float32 if path == "cuda:f32" else torch.bfloat16)
     dout, q, k, v = (torch.randn(*shape, device=DEVICE, dtype=dtype) for _ in range(4))
     return dout, q, k, v, *tilewise.attention(q, k, v, return_lse=True, **options)

@@ -33,7 +33,7 @@ struct Workspace {
   Workspace(const Problem& p, void* memory)
       : scratch(memory),
         terms(p, scratch),
-        parts(p, scratch),
+        parts(p, p.group, scratch),
         bias_sums(scratch.take<float>(p.batch * p.q_heads * bias_sums_per_head(p))) {}
 };
 

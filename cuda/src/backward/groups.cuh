@@ -8,7 +8,8 @@ namespace tilewise::cuda::gradient {
 
 class GroupParts {
  public:
-  GroupParts(const Problem& p, Scratch& scratch);
+  // A kernel may have its own reason to limit the query heads of a part.
+  GroupParts(const Problem& p, int64_t most_heads, Scratch& scratch);
 
   int count() const { return count_; }
 

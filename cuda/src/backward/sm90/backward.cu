@@ -66,6 +66,13 @@ int sum_columns(const Problem& p) {
   return p.deterministic || width > 128 ? 0 : width > 64 ? 128 : 64;
 }
 
+// Under `causal`, the blocks of a KV head drift apart along a sequence of some length, until they are in all its query
+// heads at once. The sums of dQ then stay in L2 only if those heads are few.
+int64_t most_heads(const Problem& p) {
+  const bool drifts = p.right < kFar && p.left == kFar && p.nq > 4 * kOwn * (p.cu_seqlens_q ? p.batch : 1);
+  return drifts && sum_columns(p) > 0 ? 256 / sum_columns(p) : p.group;
+}
+
 constexpr int kCounters = kDqDkDv + 1;  // one for each set of gradients
 
 struct Workspace {
@@ -78,7 +85,7 @@ struct Workspace {
   Workspace(const Problem& p, void* memory)
       : scratch(memory),
         terms(p, scratch),
-        parts(p, scratch),
+        parts(p, most_heads(p), scratch),
         dq_sums{scratch.take<float>(terms.size(p) * sum_columns(p)), sum_columns(p)},
         counters(scratch.take<unsigned>(kCounters)) {}
 };
