@@ -100,16 +100,7 @@ TILEWISE_DEVICE void bulk_add(float* to, uint32_t from, int bytes) {
 // Closes a group of this thread's stores and additions.
 TILEWISE_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-// Waits until all but kPending groups have read their shared memory.
-template <int kPending = 0>
-TILEWISE_DEVICE void wait_stores_read() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
-}
-
-// Waits until all but kPending groups have reached global memory.
-template <int kPending = 0>
-TILEWISE_DEVICE void wait_stores_done() {
-  asm volatile("cp.async.bulk.wait_group %0;" ::"n"(kPending) : "memory");
-}
+// Waits until those groups have read their shared memory.
+TILEWISE_DEVICE void wait_stores_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 }  // namespace tilewise::cuda

@@ -105,16 +105,10 @@ struct MmaTypes<Half> {
                  : "r"(add), "C"(MmaTypes<T>::kNames), "l"(b), "n"(int(kSumB)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])); \
   }
 
-TILEWISE_WGMMA(16, 8, 9, 10, 11, 12, 13, 14, 15)
-TILEWISE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22, 23)
-TILEWISE_WGMMA(48, 24, 25, 26, 27, 28, 29, 30, 31)
 TILEWISE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38, 39)
 TILEWISE_WGMMA(80, 40, 41, 42, 43, 44, 45, 46, 47)
 TILEWISE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54, 55)
-TILEWISE_WGMMA(112, 56, 57, 58, 59, 60, 61, 62, 63)
 TILEWISE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70, 71)
-TILEWISE_WGMMA(160, 80, 81, 82, 83, 84, 85, 86, 87)
-TILEWISE_WGMMA(176, 88, 89, 90, 91, 92, 93, 94, 95)
 TILEWISE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102, 103)
 TILEWISE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134, 135)
 // clang-format on
