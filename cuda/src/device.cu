@@ -60,8 +60,8 @@ Device current_device() {
     return value;
   };
   return {10 * read(cudaDevAttrComputeCapabilityMajor) + read(cudaDevAttrComputeCapabilityMinor),
-          read(cudaDevAttrMultiProcessorCount), read(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-          read(cudaDevAttrMaxSharedMemoryPerMultiprocessor), read(cudaDevAttrL2CacheSize)};
+          read(cudaDevAttrMultiProcessorCount), read(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+          read(cudaDevAttrL2CacheSize)};
 }
 
 const char* device_obstacle() {

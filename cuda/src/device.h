@@ -10,8 +10,7 @@ namespace tilewise::cuda {
 struct Device {
   int capability;  // such as 80 or 90
   int multiprocessors;
-  int shared_per_block;  // the most that a kernel may ask for, in bytes
-  int shared_per_multiprocessor;
+  int shared_per_multiprocessor;  // in bytes
   int l2_bytes;
 };
 
@@ -56,21 +55,36 @@ __device__ __forceinline__ void let_next_kernel_start() {
 #endif
 }
 
+struct Grid {
+  dim3 blocks;
+  bool clustered;  // the blocks along y form a cluster
+
+  template <class Blocks>
+  Grid(Blocks blocks, bool clustered = false) : blocks(blocks), clustered(clustered) {}
+};
+
 // Enqueues a kernel with any amount of dynamic shared memory. Above 48 KB it must be the same at each launch.
 template <Start kStart = Start::kInOrder, class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), dim3 grid, int threads, int shared_bytes, cudaStream_t stream,
+void launch(void (*kernel)(Parameters...), Grid grid, int threads, int shared_bytes, cudaStream_t stream,
             const Arguments&... arguments) {
   if (shared_bytes > 48 * 1024) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
           "reserving shared memory");
   }
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t config{grid, dim3(threads), static_cast<size_t>(shared_bytes), stream, &early, 0};
+  cudaLaunchAttribute attributes[3];
+  cudaLaunchConfig_t config{grid.blocks, dim3(threads), static_cast<size_t>(shared_bytes), stream, attributes, 0};
+  const auto set = [&](cudaLaunchAttributeID id) -> auto& { return (attributes[config.numAttrs++] = {id}).val; };
+  if (grid.clustered) {
+    set(cudaLaunchAttributeClusterDimension).clusterDim = {1, grid.blocks.y, 1};
+    set(cudaLaunchAttributeClusterSchedulingPolicyPreference).clusterSchedulingPolicyPreference =
+        cudaClusterSchedulingPolicyLoadBalancing;
+  }
   if (kStart == Start::kEarly) {
     cudaFuncAttributes compiled;
     check(cudaFuncGetAttributes(&compiled, kernel), "loading a kernel");
-    config.numAttrs = compiled.ptxVersion >= 90;  // even a new GPU may be running code without the wait
+    if (compiled.ptxVersion >= 90) {  // even a new GPU may be running code without the wait
+      set(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+    }
   }
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }

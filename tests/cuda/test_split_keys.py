@@ -57,3 +57,13 @@ def test_a_hidden_value_may_be_the_largest_finite_number(gpu, nq):
     q, k, v = gpu.inputs(nq, 600, heads=6)
     k[:, :, ::2] = v[:, :, ::2] = torch.finfo(v.dtype).max
     check(gpu, q, k, v, mask=torch.arange(600, device="cuda").view(1, 1, 1, -1) % 2 == 1)
+
+
+@pytest.mark.parametrize(
+    ("nq", "d", "keys_a_part"), [(1, 37, 128), (5, 128, 64), (5, 256, 32), (21, 64, 128), (21, 128, 128)]
+)
+@pytest.mark.parametrize("parts", [2, 3, 8, 9])
+def test_up_to_eight_parts_are_joined_in_a_cluster_and_more_by_a_kernel(gpu, nq, d, keys_a_part, parts):
+    q, k, v = gpu.inputs(nq, parts * keys_a_part + 1, d, heads=6)
+    check(gpu, 3 * q, k, v, causal=True, sinks=gpu.random(6).float() + 4)
+    check(gpu, q, k, v, kv_lens=torch.tensor([0, 3], device="cuda"))

@@ -1,6 +1,6 @@
 // The shapes for few queries, where reading K and V is all that takes time.
 #include "families.h"
-#include "sm80/kernel.cuh"
+#include "sm80/launch.cuh"
 
 namespace tilewise::cuda::decode {
 namespace {
@@ -19,7 +19,7 @@ int64_t bundle_rows(const Problem& p) {
 bool has_four_warp_shape(const Problem& p) { return p.dtype != TILEWISE_FLOAT32 && std::max(p.d, p.dv) <= 128; }
 
 // A block is normally a single warp, which waits for no other. A multiprocessor keeps several blocks' copies in flight.
-sm80::Kernel choose(const Problem& p) {
+sm80::Kernel kernel_for(const Problem& p) {
   return for_dtype(p.dtype, [&](auto element) {
     using T = decltype(element);
     if constexpr (sizeof(T) == 2) {
@@ -28,6 +28,19 @@ sm80::Kernel choose(const Problem& p) {
     }
     return sm80::first_that_fits<Flat<T, 64, 1>, Flat<T, 128, 1>, Flat<T, 256, 1>>(p);
   });
+}
+
+// Even a new GPU may be running code that was built for older ones.
+bool has_clusters() { return std::max({__CUDA_ARCH_LIST__}) >= 900 && current_device().capability >= 90; }
+
+sm80::Kernel choose(const Problem& p) {
+  sm80::Kernel kernel = kernel_for(p);
+  if (p.dtype != TILEWISE_FLOAT32 && has_clusters()) {
+    kernel.size.has_clusters = true;
+    // With no pages to look up, two blocks keep up with memory there. Fewer parts more often fit in a cluster.
+    if (!p.page_table) kernel.size.per_multiprocessor = 2;
+  }
+  return kernel;
 }
 
 }  // namespace

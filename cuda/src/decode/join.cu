@@ -1,65 +1,40 @@
-// Joins results over disjoint sets of keys: the parts of a split forward pass, or the two of tilewise_cuda_merge.
-//
-// A part weighs exp(lse - the largest lse), and the weights are divided by their own sum. So they add up to 1 however
-// coarsely float32 holds a large lse.
+// The kernels that join results: the parts of a split forward pass, or the two of tilewise_cuda_merge.
 #include <algorithm>
 
-#include "common/fragment.cuh"
 #include "decode/join.h"
+#include "decode/parts.cuh"
 #include "device.h"
 #include "families.h"
 
 namespace tilewise::cuda {
 namespace {
 
-constexpr int kPartsPerWarp = 8, kMostWarps = sm80::kMostParts / kPartsPerWarp;
+using namespace decode;
 
-TILEWISE_DEVICE float weight_of(float lse, float m) { return lse == -INFINITY ? 0 : expf(lse - m); }
-
-TILEWISE_DEVICE float mean(float acc, float total) { return total == 0 ? 0 : acc / total; }
+constexpr int kMostWarps = sm80::kMostParts / kPartsAtOnce;
 
 struct Joined {
   float m, total;
   float4 acc[kMaxHeadDim / 4];
 };
 
-// The whole warp joins up to kPartsPerWarp parts, four columns to a lane. Every load is issued before the first is
-// used.
-TILEWISE_DEVICE void join_some(Joined& joined, const float* outs, const float* lses, int parts, int width) {
-  for (int column = 4 * lane_index(); column < width; column += 4 * 32) {
-    float4 out[kPartsPerWarp], acc = {};
-    float lse[kPartsPerWarp], m = -INFINITY, total = 0;
-    TILEWISE_UNROLL
-    for (int i = 0; i < kPartsPerWarp; ++i) {
-      out[i] = i < parts ? *reinterpret_cast<const float4*>(outs + i * width + column) : float4{};
-      lse[i] = i < parts ? lses[i] : -INFINITY;
-      m = fmaxf(m, lse[i]);
-    }
-    TILEWISE_UNROLL
-    for (int i = 0; i < kPartsPerWarp; ++i) {
-      const float weight = weight_of(lse[i], m);
-      acc = {acc.x + weight * out[i].x, acc.y + weight * out[i].y, acc.z + weight * out[i].z,
-             acc.w + weight * out[i].w};
-      total += weight;
-    }
-    joined.acc[column / 4] = acc;
-    if (column == 0) joined.m = m, joined.total = total;
-  }
-}
-
 // A block joins one row: first within each warp, and then across them.
 template <class T>
 __global__ void __launch_bounds__(32 * kMostWarps)
-    join_kernel(const __grid_constant__ Problem p, const sm80::Plan plan, const float* workspace) {
+    join_kernel(const __grid_constant__ Problem p, const sm80::Plan plan, float* workspace) {
   extern __shared__ Joined joined[];
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32;
   const unsigned row = blockIdx.x, nq = p.nq, heads = p.q_heads;
   const unsigned batch = row / nq / heads, head = row / nq % heads, query = row % nq;
-  const int64_t part = int64_t{row} * plan.parts + warp * kPartsPerWarp;
+  const int64_t part = int64_t{row} * plan.parts + warp * kPartsAtOnce;
   wait_for_earlier_kernels();
   let_next_kernel_start();
-  join_some(joined[warp], workspace + part * plan.width, workspace + plan.lse_begin() + part,
-            plan.parts - warp * kPartsPerWarp, plan.width);
+  for (int column = 4 * lane_index(); column < plan.width; column += 4 * 32) {
+    const FourColumns some = join_columns(plan.parts - warp * kPartsAtOnce, column,
+                                          [&](int i) { return in_workspace(workspace, plan, part + i); });
+    joined[warp].acc[column / 4] = some.acc;
+    if (column == 0) joined[warp].m = some.m, joined[warp].total = some.total;
+  }
   __syncthreads();
 
   for (int column = threadIdx.x; column < p.dv; column += blockDim.x) {
@@ -96,9 +71,9 @@ __global__ void merge_kernel(const MergeProblem p) {
 
 }  // namespace
 
-void decode::join_parts(const Problem& p, const sm80::Plan& plan, const float* workspace, cudaStream_t stream) {
+void decode::join_parts(const Problem& p, const sm80::Plan& plan, float* workspace, cudaStream_t stream) {
   const auto kernel = for_dtype(p.dtype, [](auto element) { return join_kernel<decltype(element)>; });
-  const int warps = ceil_div(plan.parts, kPartsPerWarp);
+  const int warps = ceil_div(plan.parts, kPartsAtOnce);
   launch<Start::kEarly>(kernel, dim3(plan.rows), 32 * warps, warps * sizeof(Joined), stream, p, plan, workspace);
 }
 

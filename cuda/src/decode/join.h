@@ -8,6 +8,6 @@
 namespace tilewise::cuda::decode {
 
 // Enqueues the kernel that writes out and lse from the parts in the workspace.
-void join_parts(const Problem& p, const sm80::Plan& plan, const float* workspace, cudaStream_t stream);
+void join_parts(const Problem& p, const sm80::Plan& plan, float* workspace, cudaStream_t stream);
 
 }  // namespace tilewise::cuda::decode

@@ -1,6 +1,6 @@
 // The shapes for many queries: four warps, with as many rows and keys as their registers and shared memory hold.
 #include "families.h"
-#include "sm80/kernel.cuh"
+#include "sm80/launch.cuh"
 
 namespace tilewise::cuda::sm80 {
 namespace {

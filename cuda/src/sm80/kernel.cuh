@@ -6,7 +6,7 @@
 
 #include "common/scores.cuh"
 #include "common/softmax.cuh"
-#include "decode/join.h"
+#include "decode/parts.cuh"
 #include "device.h"
 #include "sm80/product.cuh"
 #include "sm80/work.cuh"
@@ -25,12 +25,14 @@ struct Shape {
   static constexpr int kThreads = 32 * kWarps, kRows = 16 * kStrips * kWarps;
   static constexpr Bound kBound = kBoundValue;
   static constexpr Start kStart = kBound == Bound::kMemory ? Start::kEarly : Start::kInOrder;  // decoding is brief
+  static constexpr Reuse kReuse = kBound == Bound::kMemory ? Reuse::kNone : Reuse::kLikely;    // of K and V
+  static constexpr bool kJoinsParts = kBound == Bound::kMemory && sizeof(T) == 2;  // float has no registers to spare
   using RowTile = Tile<T, kRows, kWidth>;
   using KeyValueTile = Tile<T, kKeys, kWidth>;
 
   struct Shared {
-    char q[RowTile::kBytes];  // and in the end, out
-    char k[KeyValueTile::kBytes], v[KeyValueTile::kBytes];
+    char q[RowTile::kBytes];           // and in the end, out; in a cluster, the part's lse
+    char kv[2][KeyValueTile::kBytes];  // and in a cluster, the part's out
     T* rows[kRows];                    // where each row of q, and then of out, starts
     const T* paged_rows[2][2][kKeys];  // the same for pages: [alternate tiles][k or v][key]
   };
@@ -88,7 +90,8 @@ class Block {
   typename S::Shared& shared;
   const Work<S::kRows, kKeys> work;
   const typename S::RowTile q_tile = S::RowTile::at(shared.q);
-  const typename S::KeyValueTile k_tile = S::KeyValueTile::at(shared.k), v_tile = S::KeyValueTile::at(shared.v);
+  const typename S::KeyValueTile k_tile = S::KeyValueTile::at(shared.kv[kK]),
+                                 v_tile = S::KeyValueTile::at(shared.kv[kV]);
   Softmax softmax[kStrips];
   float acc[kStrips][S::kWidth / 2] = {};
 
@@ -121,10 +124,11 @@ class Block {
     const RowFormat& format = kSide == kK ? a.k : a.v;
     const auto tile = kSide == kK ? k_tile : v_tile;
     if (p.page_table) {
-      gather_tile<kThreads>(tile, format, work.end_key - key, [&](int r) { return shared.paged_rows[turn][kSide][r]; });
+      gather_tile<kThreads, S::kReuse>(tile, format, work.end_key - key,
+                                       [&](int r) { return shared.paged_rows[turn][kSide][r]; });
     } else {
       const T* first = view.at<const T>(work.batch, work.kv_head, work.sequence.k_begin + key);
-      load_tile<kThreads>(tile, format, work.end_key - key, first, view.stride[2]);
+      load_tile<kThreads, S::kReuse>(tile, format, work.end_key - key, first, view.stride[2]);
     }
   }
 
@@ -181,7 +185,10 @@ class Block {
     for (int i = 0; i < kStrips; ++i) work.band.hide(s[i], place(i, key));
   }
 
+  TILEWISE_DEVICE bool in_cluster() const { return S::kJoinsParts && a.plan.in_cluster; }
+
   TILEWISE_DEVICE void finish() {
+    if (in_cluster()) __syncthreads();  // the part is about to overwrite the tiles
     TILEWISE_UNROLL
     for (int i = 0; i < kStrips; ++i) {
       const Row row[2] = {work.row(thread_row(i, 0)), work.row(thread_row(i, 1))};
@@ -192,12 +199,13 @@ class Block {
       for (int r = 0; r < 2; ++r) {
         if (thread_row(i, r) >= work.rows) continue;
         if (a.plan.parts > 1) {
-          store_part(acc[i], r, lse[r], row[r]);
+          store_part(acc[i], r, lse[r], in_cluster() ? in_shared(thread_row(i, r)) : in_workspace(row[r]));
         } else if (p.lse && lane_index() % 4 == 0) {
           *work.template start_of<float>(p.lse, row[r]) = lse[r];
         }
       }
     }
+    if (in_cluster()) join_parts();
     if (a.plan.parts > 1) return;
 
     // Passing through shared memory makes the stores 16 bytes wide. A warp overwrites only its own rows of q.
@@ -207,15 +215,47 @@ class Block {
     scatter_tile<kThreads>(q_tile, a.out, work.rows, [&](int r) { return shared.rows[r]; });
   }
 
-  TILEWISE_DEVICE void store_part(const float (&out)[S::kWidth / 2], int r, float lse, Row row) const {
+  TILEWISE_DEVICE decode::PartRow in_workspace(Row row) const {
     const int64_t head = (p.cu_seqlens_q ? 0 : work.batch * p.q_heads) + row.head;
     const int64_t part = (head * p.nq + work.sequence.q_begin + row.query) * a.plan.parts + blockIdx.y;
-    float* first = a.workspace + part * S::kWidth + lane_index() % 4 * 2;
+    return decode::in_workspace(a.workspace, a.plan, part);
+  }
+
+  TILEWISE_DEVICE decode::PartRow in_shared(int r) const {
+    static_assert(!S::kJoinsParts || S::kRows * S::kWidth * sizeof(float) <= sizeof shared.kv);
+    return {reinterpret_cast<float*>(shared.kv) + r * S::kWidth, reinterpret_cast<float*>(shared.q) + r};
+  }
+
+  TILEWISE_DEVICE static void store_part(const float (&out)[S::kWidth / 2], int r, float lse, decode::PartRow to) {
+    float* first = to.out + lane_index() % 4 * 2;
     TILEWISE_UNROLL
     for (int i = 2 * r; i < S::kWidth / 2; i += 4) {
       *reinterpret_cast<float2*>(first + column_step(i)) = {out[i], out[i + 1]};
     }
-    if (lane_index() % 4 == 0) a.workspace[a.plan.lse_begin() + part] = lse;
+    if (lane_index() % 4 == 0) *to.lse = lse;
+  }
+
+  // The threads of the whole cluster share out the tile's rows, four columns at a time.
+  TILEWISE_DEVICE void join_parts() const {
+    constexpr int kPerRow = S::kWidth / 4;
+    decode::sync_cluster();
+#pragma unroll 1
+    for (int i = blockIdx.y * kThreads + threadIdx.x; i < work.rows * kPerRow; i += a.plan.parts * kThreads) {
+      const int column = i % kPerRow * 4;
+      const decode::PartRow own = in_shared(i / kPerRow);
+      const auto [m, total, sum] = decode::join_columns(a.plan.parts, column, [&](int part) {
+        return decode::PartRow{decode::in_block(part, own.out), decode::in_block(part, own.lse)};
+      });
+      const Row row = work.row(i / kPerRow);
+      T* out = work.template start_of<T>(p.out, row);
+      const float sums[] = {sum.x, sum.y, sum.z, sum.w};
+      TILEWISE_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        if (column + j < p.dv) out[(column + j) * p.out.stride[3]] = from_float<T>(decode::mean(sums[j], total));
+      }
+      if (column == 0 && p.lse) *work.template start_of<float>(p.lse, row) = m + logf(total);
+    }
+    decode::sync_cluster();  // a block's shared memory ends with it
   }
 };
 
@@ -225,46 +265,6 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocks) forward_kernel(const 
   if constexpr (S::kStart == Start::kEarly) wait_for_earlier_kernels();
   if (arguments.plan.parts > 1) let_next_kernel_start();
   Block<S>(arguments, *reinterpret_cast<typename S::Shared*>(memory)).run();
-}
-
-// One compiled shape, in a form that the host can choose at run time.
-struct Kernel {
-  BlockSize size;
-  void (*enqueue)(const Problem& p, const Plan& plan, void* workspace, cudaStream_t stream);
-
-  size_t workspace_size(const Problem& p) const { return make_plan(p, size).workspace_size(); }
-
-  void run(const Problem& p, void* workspace, cudaStream_t stream) const {
-    const Plan plan = make_plan(p, size);
-    enqueue(p, plan, workspace, stream);
-    if (plan.parts > 1) decode::join_parts(p, plan, static_cast<const float*>(workspace), stream);
-  }
-};
-
-template <class S>
-void enqueue(const Problem& p, const Plan& plan, void* workspace, cudaStream_t stream) {
-  using T = typename S::T;
-  const bool plain = has_plain_scores(p) && !p.mask;
-  const Arguments arguments{p,
-                            plan,
-                            row_format<T>(p.q, p.d),
-                            row_format<T>(p.k, p.d),
-                            row_format<T>(p.v, p.dv),
-                            row_format<T>(p.out, p.dv),
-                            plain,
-                            ScoreUnit::of(plain ? p.scale : 1),
-                            static_cast<float*>(workspace)};
-  const dim3 grid(plan.tiles * plan.units, plan.parts);
-  launch<S::kStart>(forward_kernel<S>, grid, S::kThreads, sizeof(typename S::Shared), stream, arguments);
-}
-
-// The first of the shapes that is wide enough for the problem.
-template <class S, class... Wider>
-Kernel first_that_fits(const Problem& p) {
-  if constexpr (sizeof...(Wider) > 0) {
-    if (p.d > S::kWidth || p.dv > S::kWidth) return first_that_fits<Wider...>(p);
-  }
-  return {{S::kRows, S::kKeys, S::kWidth, sizeof(typename S::Shared), S::kBlocks}, enqueue<S>};
 }
 
 }  // namespace tilewise::cuda::sm80

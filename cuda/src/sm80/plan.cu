@@ -20,7 +20,7 @@ int64_t widest_span(const Problem& p, const BlockSize& size) { return std::min(p
 int count_parts(const Problem& p, const Plan& plan, const BlockSize& size, const Device& device) {
   const int64_t blocks = int64_t{plan.tiles} * plan.units, span = widest_span(p, size);
   const int resident =
-      std::min(size.most_per_multiprocessor, device.shared_per_multiprocessor / (size.shared_bytes + kReservedShared));
+      std::min(size.per_multiprocessor, device.shared_per_multiprocessor / (size.shared_bytes + kReservedShared));
   const int64_t wave = int64_t{resident} * device.multiprocessors;
 
   // Fill the GPU, but give each part enough keys to pay for writing and joining its rows: more of them once every
@@ -67,6 +67,7 @@ Plan make_plan(const Problem& p, const BlockSize& size) {
   plan.width = size.width;
   plan.rows = sequences * p.q_heads * p.nq;
   plan.parts = count_parts(p, plan, size, device);
+  plan.in_cluster = size.has_clusters && plan.parts > 1 && plan.parts <= kLargestCluster;
   return plan;
 }
 

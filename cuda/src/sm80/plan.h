@@ -11,13 +11,14 @@
 
 namespace tilewise::cuda::sm80 {
 
-constexpr int kMostParts = 256;
+constexpr int kMostParts = 256, kLargestCluster = 8;
 
 // A kernel's sizes, as the host needs them.
 struct BlockSize {
   int rows, keys, width;
   int shared_bytes;
-  int most_per_multiprocessor;  // as far as registers allow
+  int per_multiprocessor;  // the blocks that fill one, if its shared memory holds so many
+  bool has_clusters;       // blocks can form a cluster, and read each other's shared memory
 };
 
 struct Plan {
@@ -26,12 +27,15 @@ struct Plan {
   int units;                  // sequences times bundles; when packed, bundles
   int units_together;         // how many share the L2 cache at a time
   int parts;
+  bool in_cluster;  // the blocks of a tile's parts join them themselves
   int width;
   int64_t rows;  // of the whole output
 
-  // With parts, the workspace holds their float32 results: out [rows, parts, width] and then lse [rows, parts].
+  // Other parts wait for a second kernel in the workspace, as float32: out [rows, parts, width], then lse [rows,
+  // parts].
+  TILEWISE_INLINE bool uses_workspace() const { return parts > 1 && !in_cluster; }
   TILEWISE_INLINE int64_t lse_begin() const { return rows * parts * width; }
-  size_t workspace_size() const { return parts == 1 ? 0 : (lse_begin() + rows * parts) * sizeof(float); }
+  size_t workspace_size() const { return uses_workspace() ? (lse_begin() + rows * parts) * sizeof(float) : 0; }
 };
 
 int bundle_heads(const Problem& p);

@@ -105,10 +105,10 @@ TILEWISE_DEVICE Operand<T, 4> transposed_right_operand(Tile<T, kRows, kColumns> 
   return operand<T>(words);
 }
 
-// c += a[a_row...] b[b_row...]^T over all the columns of both tiles, as for Q K^T. The rows are multiples of 8.
+// c += a[a_row...] b^T over all the columns of both tiles, as for Q K^T. a_row is a multiple of 8.
 template <int kStrips, int kSize, class T, int kRowsA, int kRowsB, int kInner>
 TILEWISE_DEVICE void multiply_transposed(float (&c)[kStrips][kSize], Tile<T, kRowsA, kInner> a, int a_row,
-                                         Tile<T, kRowsB, kInner> b, int b_row = 0) {
+                                         Tile<T, kRowsB, kInner> b) {
   TILEWISE_UNROLL
   for (int step = 0; step < kInner * int{sizeof(T)} / 32; ++step) {
     Operand<T, 4> left[kStrips];
@@ -116,17 +116,17 @@ TILEWISE_DEVICE void multiply_transposed(float (&c)[kStrips][kSize], Tile<T, kRo
     for (int s = 0; s < kStrips; ++s) left[s] = left_operand(a, a_row + 16 * s, step);
     TILEWISE_UNROLL
     for (int n = 0; n < kSize / 8; ++n) {
-      const auto right = transposed_right_operand(b, b_row + 16 * n, step);
+      const auto right = transposed_right_operand(b, 16 * n, step);
       TILEWISE_UNROLL
       for (int s = 0; s < kStrips; ++s) multiply_step<(kInner <= 32)>(c[s] + 8 * n, left[s], right);
     }
   }
 }
 
-// c += a b[b_row..., b_column...], as for P V. a is an earlier result, and is rounded to T.
+// c += a b, as for P V. a is an earlier result, and is rounded to T.
 template <int kStrips, int kSize, int kSizeA, class T, int kRows, int kColumns>
-TILEWISE_DEVICE void multiply(float (&c)[kStrips][kSize], const float (&a)[kStrips][kSizeA], Tile<T, kRows, kColumns> b,
-                              int b_row = 0, int b_column = 0) {
+TILEWISE_DEVICE void multiply(float (&c)[kStrips][kSize], const float (&a)[kStrips][kSizeA],
+                              Tile<T, kRows, kColumns> b) {
   constexpr int kDepth = 32 / sizeof(T);
   TILEWISE_UNROLL
   for (int step = 0; step < 2 * kSizeA / kDepth; ++step) {
@@ -135,7 +135,7 @@ TILEWISE_DEVICE void multiply(float (&c)[kStrips][kSize], const float (&a)[kStri
     for (int s = 0; s < kStrips; ++s) left[s] = left_operand<T>(a[s], step);
     TILEWISE_UNROLL
     for (int n = 0; n < kSize / 8; ++n) {
-      const auto right = right_operand(b, b_row + kDepth * step, b_column + 16 * n);
+      const auto right = right_operand(b, kDepth * step, 16 * n);
       TILEWISE_UNROLL
       for (int s = 0; s < kStrips; ++s) multiply_step(c[s] + 8 * n, left[s], right);
     }
@@ -144,14 +144,13 @@ TILEWISE_DEVICE void multiply(float (&c)[kStrips][kSize], const float (&a)[kStri
 
 // Rounds a result to T and writes it to a tile, from a row that is a multiple of 8.
 template <int kStrips, int kSize, class T, int kRows, int kColumns>
-TILEWISE_DEVICE void store_result(Tile<T, kRows, kColumns> tile, const float (&c)[kStrips][kSize], int first_row,
-                                  int first_column = 0) {
+TILEWISE_DEVICE void store_result(Tile<T, kRows, kColumns> tile, const float (&c)[kStrips][kSize], int first_row) {
   const unsigned lane = lane_index();
   TILEWISE_UNROLL
   for (int s = 0; s < kStrips; ++s) {
     TILEWISE_UNROLL
     for (int i = 0; i < kSize; i += 2) {
-      const int row = first_row + 16 * s + i % 4 * 4, column = first_column + i / 4 * 8 + lane % 4 * 2;
+      const int row = first_row + 16 * s + i % 4 * 4, column = i / 4 * 8 + lane % 4 * 2;
       if constexpr (std::is_same_v<T, float>) {
         tile.template element<float2>(row, lane / 4, column) = {c[s][i], c[s][i + 1]};
       } else {

@@ -5,9 +5,21 @@
 
 namespace tilewise::cuda::sm80 {
 
+// Whether other blocks will read the same bytes. If not, they are the first to leave L2, and push out nothing else.
+enum class Reuse { kLikely, kNone };
+
 // Starts to copy 16 bytes from global to shared memory. Without `present` it reads nothing and writes zeros.
+template <Reuse kReuse>
 TILEWISE_DEVICE void copy_async(uint32_t to, const void* from, bool present) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0));
+  const int bytes = present ? 16 : 0;
+  if constexpr (kReuse == Reuse::kLikely) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
+  } else {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+                 "r"(bytes), "l"(policy));
+  }
 }
 
 // Closes a group of this thread's copies.

@@ -54,11 +54,11 @@ TILEWISE_INLINE RowFormat row_format(const View& view, int columns) {
 // Calls visit(address in the tile, address in the tensor, whether the tensor has it) for this thread's chunks of a
 // tile. Neighbouring threads take neighbouring chunks.
 template <int kThreads, class TileType, class RowAt, class Visit>
-TILEWISE_DEVICE void for_each_chunk(TileType tile, int rows, int columns, RowAt row_at, unsigned thread, Visit visit) {
+TILEWISE_DEVICE void for_each_chunk(TileType tile, int rows, int columns, RowAt row_at, Visit visit) {
   constexpr int kPanel = TileType::kPanel, kChunk = TileType::kChunk, kRowStep = kThreads / kPanel;
   constexpr int kSteps = ceil_div(TileType::kRows, kRowStep);
   static_assert(kRowStep % 8 == 0 || kRowStep == 4);
-  const int row = thread / kPanel, chunk = thread % kPanel;
+  const int row = threadIdx.x / kPanel, chunk = threadIdx.x % kPanel;
   const auto in_tile = [&](int step) {
     return TileType::kRows % kRowStep == 0 || step * kRowStep + row < TileType::kRows;
   };
@@ -82,25 +82,24 @@ TILEWISE_DEVICE void for_each_chunk(TileType tile, int rows, int columns, RowAt 
 
 // Calls visit(row, column) for this thread's elements of a tile, in a loop that is kept small rather than fast.
 template <int kThreads, class TileType, class Visit>
-TILEWISE_DEVICE void for_each_element(unsigned thread, Visit visit) {
+TILEWISE_DEVICE void for_each_element(Visit visit) {
 #pragma unroll 1
-  for (unsigned i = thread; i < TileType::kRows * TileType::kColumns; i += kThreads) {
+  for (unsigned i = threadIdx.x; i < TileType::kRows * TileType::kColumns; i += kThreads) {
     visit(i / TileType::kColumns, i % TileType::kColumns);
   }
 }
 
-// Threads 0 to kThreads - 1 fill the tile with `rows` rows, of which row r starts at row_at(r), and with zeros beyond
-// them and beyond the format's columns. row_at may be called for any row of the tile, but only those rows are read.
-// The tile is complete after commit_copies, wait_for_copies and a barrier.
-template <int kThreads, class TileType, class RowAt>
-TILEWISE_DEVICE void gather_tile(TileType tile, const RowFormat& format, int rows, RowAt row_at,
-                                 unsigned thread = threadIdx.x) {
+// The block's kThreads threads fill the tile with `rows` rows, of which row r starts at row_at(r), and with zeros
+// beyond them and beyond the format's columns. row_at may be called for any row of the tile, but only those rows are
+// read. The tile is complete after commit_copies, wait_for_copies and a barrier.
+template <int kThreads, Reuse kReuse = Reuse::kLikely, class TileType, class RowAt>
+TILEWISE_DEVICE void gather_tile(TileType tile, const RowFormat& format, int rows, RowAt row_at) {
   using T = typename TileType::Element;
   if (format.chunked) {
-    for_each_chunk<kThreads>(tile, rows, format.columns, row_at, thread,
-                             [](uint32_t to, const T* from, bool present) { copy_async(to, from, present); });
+    for_each_chunk<kThreads>(tile, rows, format.columns, row_at,
+                             [](uint32_t to, const T* from, bool present) { copy_async<kReuse>(to, from, present); });
   } else {
-    for_each_element<kThreads, TileType>(thread, [&](int row, int column) {
+    for_each_element<kThreads, TileType>([&](int row, int column) {
       const bool present = row < rows && column < format.columns;
       tile.element(0, row, column) = present ? row_at(row)[column * format.column_stride] : T(0.0f);
     });
@@ -108,26 +107,24 @@ TILEWISE_DEVICE void gather_tile(TileType tile, const RowFormat& format, int row
 }
 
 // The same for evenly spaced rows, starting at `first`.
-template <int kThreads, class TileType>
+template <int kThreads, Reuse kReuse = Reuse::kLikely, class TileType>
 TILEWISE_DEVICE void load_tile(TileType tile, const RowFormat& format, int rows,
-                               const typename TileType::Element* first, int64_t row_stride,
-                               unsigned thread = threadIdx.x) {
+                               const typename TileType::Element* first, int64_t row_stride) {
   // Counted from this thread's first row, its others are a constant number of strides away.
-  const int own = thread / TileType::kPanel;
+  const int own = threadIdx.x / TileType::kPanel;
   const auto* start = first + own * row_stride;
-  gather_tile<kThreads>(tile, format, rows, [=](int row) { return start + (row - own) * row_stride; }, thread);
+  gather_tile<kThreads, kReuse>(tile, format, rows, [=](int row) { return start + (row - own) * row_stride; });
 }
 
 // The reverse of gather_tile, for a tile that all these threads can already see.
 template <int kThreads, class TileType, class RowAt>
-TILEWISE_DEVICE void scatter_tile(TileType tile, const RowFormat& format, int rows, RowAt row_at,
-                                  unsigned thread = threadIdx.x) {
+TILEWISE_DEVICE void scatter_tile(TileType tile, const RowFormat& format, int rows, RowAt row_at) {
   if (format.chunked) {
-    for_each_chunk<kThreads>(tile, rows, format.columns, row_at, thread, [](uint32_t from, void* to, bool present) {
+    for_each_chunk<kThreads>(tile, rows, format.columns, row_at, [](uint32_t from, void* to, bool present) {
       if (present) __stwb(static_cast<uint4*>(to), *static_cast<const uint4*>(__cvta_shared_to_generic(from)));
     });
   } else {
-    for_each_element<kThreads, TileType>(thread, [&](int row, int column) {
+    for_each_element<kThreads, TileType>([&](int row, int column) {
       if (row < rows && column < format.columns) {
         row_at(row)[column * format.column_stride] = tile.element(0, row, column);
       }
