@@ -47,10 +47,9 @@ vectors: $(VENV)/installed  ## regenerate vectors/
 native: $(VENV)/development  ## run the vectors and the C ABI's tests with ctest
 	cmake/check-native.sh release
 
-cuda: $(VENV)/development  ## compile the CUDA port, and test what needs no GPU
+cuda: $(VENV)/development  ## compile the CUDA port, with or without a GPU
 	cmake -S . -B build/cuda -DTILEWISE_CUDA=ON
-	cmake --build build/cuda --target tilewise_test_cuda_refusals
-	ctest --test-dir build/cuda --tests-regex ^cuda- --no-tests=error --output-on-failure
+	cmake --build build/cuda --target tilewise_cuda
 
 bench: $(VENV)/installed $(VENV)/development  ## time the ports against their peers
 	$(BIN)/tilewise bench

@@ -24,9 +24,8 @@ def longest_of_each_family():
 
 
 def chosen():
-    """A path on the GPU skips most of the whole contract's covering array, so it gets one for the first contract."""
-    on_gpu = any(path.startswith("cuda") for path in paths.runnable())
-    contracts = [WHOLE, *[Limits(freed_pages=False)] * on_gpu]
+    """The Hopper path refuses most of the whole contract's covering array, so it gets one for the first contract."""
+    contracts = [WHOLE, *[Limits()] * ("cuda:sm90" in paths.runnable())]
     drawn = [case for limits in contracts for case in covering(limits, SEED, quick=not paths.full())]
     drawn = [case for case in drawn if paths.full() or case.shape.scores * case.shape.d < 2**23]
     if paths.full():

@@ -34,11 +34,10 @@ class Port:
             pytest.fail(f"{self.path} must take this call, but refused it: {refusal}", pytrace=False)
 
     def skip_unless_it_knows(self, needs: Sequence[str], dtype: str) -> None:
-        """`needs` is what a case asks beyond the first contract. Another path that lacks it refuses the call."""
-        lacks_pages = "freed_pages" in needs and not self.target.declared.limits.freed_pages
-        if lacks_pages or (needs and self.path.startswith("cuda")):
+        """`needs` is what a case asks beyond the first contract. A path that lacks anything else refuses the call."""
+        if "freed_pages" in needs and not self.target.declared.limits.freed_pages:
             self.record(table.DTYPE, dtype)
-            pytest.skip(f"needs {'freed_pages' if lacks_pages else needs[0]}, which this port does not know")
+            pytest.skip("needs freed_pages, which this port does not know")
 
     def run(self, call: Call, repeats: int = 1) -> Results:
         with self.asked(call.q.dtype.name, "attention" if call.dout is None else "attention_backward") as target:

@@ -13,12 +13,11 @@ from tilewise import _api, _native
 from tilewise._errors import UsageError
 from tilewise._version import __version__
 from tilewise.conformance.targets.base import About, Results, Target
-from tilewise.conformance.targets.declaration import KEYWORDS, PACKING, Q_DTYPES
+from tilewise.conformance.targets.declaration import KEYWORDS, Q_DTYPES
 from tilewise.conformance.targets.function import FunctionTarget
 from tilewise.conformance.targets.program import START_TIMEOUT, ProgramTarget
 from tilewise.reference.contract.call import Call
 from tilewise.reference.contract.formats import EIGHT_BIT, Array
-from tilewise.reference.contract.options import FIRST_OPTIONS
 from tilewise.reference.contract.validate import MAX_HEAD_DIM
 
 PROGRAMS = ("ts", "ts:js", "ts:wasm")
@@ -28,19 +27,14 @@ PROMISES: dict[str, dict[str, Any]] = {
 }
 """The declarations under which a path is checked, where it would otherwise refuse whole families."""
 
-_ON_THE_CPU: dict[str, Any] = {
+_WHOLE_CONTRACT: dict[str, Any] = {
     "dropout_stream": "tilewise",
     "options": KEYWORDS,
     "dtypes": Q_DTYPES,
     "kv_dtypes": (*EIGHT_BIT, "float16", "bfloat16"),
     "max_head_dim": MAX_HEAD_DIM,
 }
-_ON_CUDA: dict[str, Any] = {
-    "options": (*FIRST_OPTIONS, *PACKING),
-    "arrays": "torch",
-    "device": "cuda",
-    "freed_pages": False,
-}
+_ON_CUDA: dict[str, Any] = {"arrays": "torch", "device": "cuda"}
 
 
 def find_node() -> str | None:
@@ -74,7 +68,7 @@ class NativeTarget(FunctionTarget):
 
     def __init__(self, backend: str, declared: dict[str, Any]) -> None:
         self.backend = backend
-        own = _ON_CUDA if backend.startswith("cuda") else _ON_THE_CPU
+        own = _WHOLE_CONTRACT | (_ON_CUDA if backend.startswith("cuda") else {})
         gradients = self._attend_backward if declared.get("backward", True) else False
         about = About(backend, __version__)
         super().__init__(self._attend, about, **own | declared | {"backward": gradients})

@@ -9,6 +9,7 @@
 #include "common/versions.h"
 #include "device.h"
 #include "families.h"
+#include "feature_set.h"
 
 namespace tilewise::cuda {
 namespace {
@@ -17,20 +18,50 @@ enum Path { kSm80, kSm90, kF32, kFastest };
 constexpr const char* kPathNames[] = {"cuda:sm80", "cuda:sm90", "cuda:f32", "cuda"};
 
 struct Family {
+  unsigned features;
   const char* (*obstacle)(const Problem&);
   size_t (*workspace_size)(const Problem&);
   void (*run)(const Problem&, void* workspace, cudaStream_t);
   bool (*outruns_sm90)(const Problem&);  // null if it never does
 };
 
-constexpr Family kDecode{decode::obstacle, decode::workspace_size, decode::forward, decode::outruns_sm90};
-constexpr Family kSm80Forward{sm80::obstacle, sm80::workspace_size, sm80::forward, sm80::outruns_sm90};
-constexpr Family kSm90Forward{sm90::obstacle, sm90::workspace_size, sm90::forward};
-constexpr Family kSm80Backward{backward_sm80::obstacle, backward_sm80::workspace_size, backward_sm80::backward,
-                               backward_sm80::outruns_sm90};
-constexpr Family kSm90Backward{backward_sm90::obstacle, backward_sm90::workspace_size, backward_sm90::backward};
-constexpr Family kNoRows{[](const Problem&) -> const char* { return nullptr; },
+// In each list, the first family that takes a problem is the fastest. The last is the most general.
+constexpr Family kSm80Forward[] = {
+    {0, decode::obstacle, decode::workspace_size, decode::forward, decode::outruns_sm90},
+    {0, sm80::obstacle, sm80::workspace_size, sm80::forward, sm80::outruns_sm90},
+};
+
+constexpr Family kSm90Forward[] = {
+    {0, sm90::obstacle, sm90::workspace_size, sm90::forward},
+};
+
+constexpr Family kSm80Backward[] = {
+    {0, backward_sm80::obstacle, backward_sm80::workspace_size, backward_sm80::backward, backward_sm80::outruns_sm90},
+};
+
+constexpr Family kSm90Backward[] = {
+    {0, backward_sm90::obstacle, backward_sm90::workspace_size, backward_sm90::backward},
+};
+
+constexpr Family kNoRows{kEveryFeature, [](const Problem&) -> const char* { return nullptr; },
                          [](const Problem&) { return size_t{0}; }, [](const Problem&, void*, cudaStream_t) {}};
+
+struct Choice {
+  const Family* family;  // null if none takes the problem
+  const char* obstacle;
+};
+
+// A refusal is that of the last family that has the features, because it comes nearest.
+template <size_t kCount>
+Choice first_that_takes(const Family (&families)[kCount], const Problem& p) {
+  const char* obstacle = nullptr;
+  for (const Family& family : families) {
+    if (feature_obstacle(p, family.features)) continue;
+    obstacle = family.obstacle(p);
+    if (!obstacle) return {&family, nullptr};
+  }
+  return {nullptr, obstacle ? obstacle : feature_obstacle(p, families[kCount - 1].features)};
+}
 
 Path path_named(const char* name) {
   if (!name) return kFastest;
@@ -49,7 +80,7 @@ const char* machine_obstacle(Path path) {
 
 const char* dtype_obstacle(Path path, tilewise_dtype dtype) {
   if (path == kFastest || (path == kF32) == (dtype == TILEWISE_FLOAT32)) return nullptr;
-  return path == kF32 ? "it takes only float32" : "it takes only float16 and bfloat16";
+  return path == kF32 ? "it takes only float32" : "it takes no float32 q";
 }
 
 void require(Path path, const char* obstacle) {
@@ -57,38 +88,23 @@ void require(Path path, const char* obstacle) {
   throw Failure(TILEWISE_UNSUPPORTED, std::string(kPathNames[path]) + " cannot run this call: " + obstacle);
 }
 
-// What no path of this port takes, or null. The kernels read every tensor in the format of the arithmetic, except for a
-// bias in float32.
-const char* port_obstacle(const Problem& p) {
-  if (element_size(p.q.dtype) == 1 || element_size(p.k.dtype) == 1) return "it takes no 8-bit tensors";
-  if (p.k.dtype != p.arithmetic) return "k and v must have the dtype of q";
-  if (p.out.dtype != p.arithmetic) return "out_dtype must be the dtype of q";
-  if (p.d > kWidestHead || p.dv > kWidestHead) return "it takes head sizes up to 256";
-  if (p.q_scale || p.k_scale || p.v_scale) return "it does not take q_scale, k_scale or v_scale";
-  if (p.qv) return "it does not take qv";
-  if (p.range_count) return "it does not take key_ranges";
-  if (p.has_key_indices) return "it does not take key_indices";
-  return p.dropout.active ? "it does not take dropout" : nullptr;
-}
-
 // The fastest family of the path that takes the problem.
-const Family& choose(const char* name, const Problem& problem, Pass pass) {
+const Family& choose(const char* name, const Problem& p, Pass pass) {
   const Path path = path_named(name);
-  require(path, port_obstacle(problem));
-  require(path, dtype_obstacle(path, problem.arithmetic));
+  require(path, dtype_obstacle(path, p.arithmetic));
   require(path, machine_obstacle(path));
 
   const bool forward = pass == Pass::kForward;
-  if (forward && (problem.batch == 0 || problem.q_heads == 0 || problem.nq == 0)) return kNoRows;
+  if (forward && (p.batch == 0 || p.q_heads == 0 || p.nq == 0)) return kNoRows;
 
-  const Family& hopper = forward ? kSm90Forward : kSm90Backward;
-  const Family& general = !forward ? kSm80Backward : kDecode.obstacle(problem) ? kSm80Forward : kDecode;
-  const bool hopper_is_fastest = path == kFastest && !dtype_obstacle(kSm90, problem.arithmetic) &&
-                                 !machine_obstacle(kSm90) && !hopper.obstacle(problem) &&
-                                 (general.obstacle(problem) || !general.outruns_sm90 || !general.outruns_sm90(problem));
-  const Family& family = path == kSm90 || hopper_is_fastest ? hopper : general;
-  require(path, family.obstacle(problem));
-  return family;
+  Choice choice = forward ? first_that_takes(kSm80Forward, p) : first_that_takes(kSm80Backward, p);
+  if (path == kSm90 || (path == kFastest && !dtype_obstacle(kSm90, p.arithmetic) && !machine_obstacle(kSm90))) {
+    const Choice hopper = forward ? first_that_takes(kSm90Forward, p) : first_that_takes(kSm90Backward, p);
+    const auto outruns = choice.family ? choice.family->outruns_sm90 : nullptr;
+    if (path == kSm90 || (hopper.family && !(outruns && outruns(p)))) choice = hopper;
+  }
+  require(path, choice.obstacle);
+  return *choice.family;
 }
 
 void run(const tilewise_attention_args& args, Pass pass) {

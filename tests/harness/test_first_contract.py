@@ -1,4 +1,4 @@
-"""The main job asks the CUDA port nothing beyond the first contract. A stand-in with its declaration needs no GPU."""
+"""The main job asks a port of the first contract nothing beyond it."""
 
 import itertools
 from collections import Counter
@@ -14,11 +14,13 @@ from tilewise.conformance import test_vectors as vector_tests
 from tilewise.conformance.checker.selection import list_cases, with_history
 from tilewise.conformance.job import paths, table
 from tilewise.conformance.job.port import Port
-from tilewise.conformance.targets import Declaration, Target, ports
+from tilewise.conformance.targets import Declaration, Target
+from tilewise.conformance.targets.declaration import PACKING
 from tilewise.reference.cases import WHOLE, catalogue
 from tilewise.reference.cases.covering import covering
+from tilewise.reference.contract.options import FIRST_OPTIONS
 
-DECLARED = Declaration.of(ports._ON_CUDA | {"backward": True})
+DECLARED = Declaration.of({"options": (*FIRST_OPTIONS, *PACKING), "freed_pages": False, "backward": True})
 
 
 class StandIn(Target):
@@ -37,12 +39,12 @@ class StandIn(Target):
 
 @pytest.fixture
 def port(monkeypatch):
-    monkeypatch.setattr(paths, "runnable", lambda: ["cuda"])
+    monkeypatch.setattr(paths, "runnable", lambda: ["cuda:sm90"])
     monkeypatch.setattr(paths, "golden", lambda call: None)
     monkeypatch.setattr(Port, "judge", lambda *arguments: None)
     monkeypatch.setattr(catalogue_tests, "golden", catalogue_tests.golden.__wrapped__)
     monkeypatch.setattr(drawn_tests, "_golden", {})
-    return Port("cuda", StandIn(), lambda name, value: None)
+    return Port("first", StandIn(), lambda name, value: None)
 
 
 def outcomes(test, items, port):
@@ -61,7 +63,7 @@ def test_vectors_that_need_more_are_skipped_with_a_reason(port):
     names = vector_tests.ids_of("attention", "attention_backward")
     counts = outcomes(vector_tests.test_vector, names, port)
     assert counts.pop(None) == sum(not vector_tests.VECTORS[name].needs for name in names) > 150
-    assert {reason.split()[1].rstrip(",") for reason in counts} >= {"freed_pages", "qv", "dropout", "max_head_dim"}
+    assert all(any(need in reason for reason in counts) for need in ("freed_pages", "qv", "dropout"))
 
 
 def test_cases_that_need_more_are_skipped_and_the_others_still_cover_combinations(port):
@@ -96,6 +98,6 @@ def test_a_case_with_freed_pages_says_so():
 
 def test_a_skip_has_its_row_in_the_closing_table():
     said = {}
-    with pytest.raises(pytest.skip.Exception, match="needs qv"):
-        Port("cuda:sm90", StandIn(), said.__setitem__).skip_unless_it_knows(["qv"], "float16")
+    with pytest.raises(pytest.skip.Exception, match="needs freed_pages"):
+        Port("first", StandIn(), said.__setitem__).skip_unless_it_knows(["freed_pages"], "float16")
     assert said == {table.DTYPE: "float16"}
