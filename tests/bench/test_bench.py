@@ -78,6 +78,19 @@ def test_the_calls_of_models_are_judged_and_timed(suite, dense):
     assert list(row.entries) == [OURS, "PyTorch"] and not row.left_out
 
 
+@pytest.mark.parametrize(
+    ("suite", "shape"),
+    [
+        ("cuda-fp8", replace(SMALL, dtype="float8_e4m3fn", causal=True, codes="float8_e4m3fn", scaled_per="head")),
+        ("cuda-8bit", replace(decoding(2, 256, page=16), codes="int8")),
+        ("cuda-latent", replace(SMALL, batch=2, group=4, queries=2, causal=True, latent=32, page=16, view=True)),
+        ("cuda-ranges-training", replace(SMALL, batch=2, group=2, documents=3)),
+    ],
+)
+def test_the_newer_work_of_the_gpu_is_judged_and_timed(suite, shape):
+    assert list(measure.measure(replace(SUITES[suite], backend="cpu", peers=()), shape, rounds=1).entries) == [OURS]
+
+
 @pytest.mark.parametrize("dense", ["padded causal", "key padding", "bias"])
 def test_the_check_notices_a_mask_or_bias_that_is_ignored(dense):
     work = Workload(replace(SMALL, batch=3, dense=dense), "cpu")

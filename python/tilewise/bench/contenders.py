@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import tilewise
 from tilewise.bench import runtimes
 from tilewise.bench.workload import PackedWorkload, Run, Workload
+from tilewise.reference.contract.formats import FP8
 
 Contender: TypeAlias = Callable[[Any], Run]  # does all set-up, and raises if it cannot take the workload
 
@@ -30,8 +31,9 @@ def ours(backend: str, work: Workload) -> Run:
         options |= paging
     if dout is None:
         return lambda: {"out": tilewise.attention(q, k, v, return_lse=False, **options)}
-    out, lse = tilewise.attention(q, k, v, return_lse=True, **options)
-    return lambda: _gradients(*tilewise.attention_backward(dout, q, k, v, out, lse, **options)[:3])
+    forward = functools.partial(tilewise.attention, q, k, v, return_lse=True, **options)
+    kept = None if work.training else forward()
+    return lambda: _gradients(*tilewise.attention_backward(dout, q, k, v, *(kept or forward()), **options)[:3])
 
 
 def ours_packed(backend: str, work: PackedWorkload) -> Run:
@@ -86,13 +88,31 @@ def _packed_flash_attention_3(splits: int, work: PackedWorkload) -> Run:
     return lambda: {"out": flash(*inputs, causal=True, num_splits=splits)}
 
 
-def _flash_attention_3(work: Workload) -> Run:
-    flash = importlib.import_module("fa3_fwd_interface").flash_attn_func
-    if work.shape.dtype != "bfloat16":
-        raise NotImplementedError("the fa3-fwd wheel takes only bfloat16")
+def _flash_attention_3(work: Workload, splits: int | None = None) -> Run:
+    flash, shape = importlib.import_module("fa3_fwd_interface").flash_attn_func, work.shape
+    if shape.dtype not in ("bfloat16", FP8):
+        raise NotImplementedError("the fa3-fwd wheel takes only bfloat16 and FP8")
     q, k, v = (x.transpose(1, 2) for x in (work.q, work.k, work.v))
-    splits = 1 if work.shape.queries is None else 0  # 0 lets it choose
-    return lambda: {"out": flash(q, k, v, causal=work.shape.causal, num_splits=splits).transpose(1, 2)}
+    more = {"qv": work.options["qv"].transpose(1, 2)} if shape.latent else {}
+    if shape.dtype == FP8:
+        more |= {f"{x}_descale": work.options[f"{x}_scale"].view(1, -1).repeat(shape.batch, 1) for x in "qkv"}
+    if splits is None:
+        splits = 1 if shape.queries is None else 0  # 0 lets it choose
+    return lambda: {"out": flash(q, k, v, causal=shape.causal, num_splits=splits, **more).transpose(1, 2)}
+
+
+def _whole_flash_attention_3(work: Workload | PackedWorkload) -> Run:
+    return _packed_flash_attention_3(1, work) if isinstance(work, PackedWorkload) else _flash_attention_3(work, 1)
+
+
+def _flex_attention(work: Workload) -> Run:
+    """Compiled, with the block mask of the documents built beforehand."""
+    flex = importlib.import_module("torch.nn.attention.flex_attention")
+    starts = work.options["key_ranges"][0, :, 0, 0].contiguous()
+    n = work.shape.n
+    blocks = flex.create_block_mask(lambda b, h, i, j: (starts[i] <= j) & (j <= i), None, None, n, n, work.device)
+    attend = torch.compile(flex.flex_attention, dynamic=False)
+    return sdpa(lambda q, k, v, _, is_causal, enable_gqa: attend(q, k, v, None, blocks, enable_gqa=enable_gqa), work)
 
 
 def _read(reduce: Callable[[torch.Tensor], object], work: Workload) -> Run:
@@ -127,8 +147,9 @@ PEERS: dict[str, Contender] = {
     "FA-2": _torch,
     "efficient": functools.partial(_torch, repeats_heads=True),  # it has no grouped heads
     "FA-3, split": functools.partial(_packed_flash_attention_3, 0),  # 0 lets it choose
-    "FA-3, whole": functools.partial(_packed_flash_attention_3, 1),
+    "FA-3, whole": _whole_flash_attention_3,
     "FA-3": _flash_attention_3,
+    "FlexAttention": _flex_attention,
     "ORT": runtimes.onnx_attention,
     "ORT MHA": runtimes.onnx_multi_head,
     "OpenVINO": runtimes.openvino_attention,

@@ -13,6 +13,7 @@ import torch
 import tilewise
 from tilewise.bench.timing import seconds_of, working_on
 from tilewise.conformance.targets.libraries.adapter import hardware
+from tilewise.reference.contract.formats import FP8
 
 _PACKAGES = ("torch", "onnxruntime", "openvino", "fa3-fwd", "transformers")
 
@@ -45,6 +46,9 @@ def peak_flops(device: str, dtype: str, threads: int) -> float:
     with working_on(device):
         x = torch.randn(n, n, device=device)
         factors = [x.to(getattr(torch, dtype))]
+        if dtype == FP8:
+            one, y = torch.ones((), device=device), factors[0]
+            return 2 * n**3 / seconds_of(lambda: torch._scaled_mm(y, y.T, one, one, out_dtype=torch.bfloat16), device)
         if device == "cpu" and dtype != "float32":
             factors.append(x)
         if device == "cpu" and torch.backends.mkldnn.is_available():  # twice as fast as torch's usual product on AMD

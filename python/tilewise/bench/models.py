@@ -52,6 +52,33 @@ def variants_on_cpu(dtype: str) -> list[Shape]:
     ]
 
 
+def _latent(batch: int, heads: int, queries: int, n: int) -> Shape:
+    return Shape("bfloat16", batch, heads, n, 64, queries > 1, queries, group=heads, view=True, latent=512)
+
+
+LATENT = [
+    *(_latent(128, heads, 1, 4096) for heads in (16, 64, 128)),
+    _latent(128, 128, 2, 4096),
+    _latent(8, 16, 1, 32768),
+    _latent(1, 128, 1, 65536),
+]
+TOP_K = [
+    replace(_latent(*sizes), causal=False, indices=2048)
+    for sizes in ((1, 128, 2048, 8192), (1, 128, 2048, 65536), (1, 64, 2048, 8192), (128, 128, 1, 16384))
+]
+WIDE = [
+    Shape("bfloat16", 2, 8, 8192, 512, causal=True),
+    Shape("bfloat16", 2, 8, 4096, 512),
+    Shape("bfloat16", 4, 8, 2048, 512, causal=True, group=4, view=True, name="Gemma 4"),
+    Shape("bfloat16", 2, 8, 4096, 320, causal=True),
+]
+DOCUMENTS = [
+    _model(1, 32, 16384, 128, group=4, documents=16),
+    _model(4, 32, 4096, 64, group=4, documents=16),
+    _model(1, 16, 32768, 128, documents=6),
+]
+
+
 def packed(label: str, lengths: Iterable[tuple[int, int]], heads: int = 32, d: int = 128) -> Batch:
     """A causal batch with groups of four heads, from the queries and keys of each sequence."""
     return Batch(label, tuple(Shape("bfloat16", 1, heads, nk, d, True, nq, group=4) for nq, nk in lengths))

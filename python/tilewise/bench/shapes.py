@@ -100,8 +100,8 @@ class Shape:
         return f"{self.name}: {label}" if self.name else label
 
     def plain(self) -> Shape:
-        """The same call with full attention over contiguous keys, in the dtype of q."""
-        return replace(self, window=None, blocks=None, page=None, codes=None)
+        """The same call with a cache in the dtype of q. If it has that already: with all the keys, and no pages."""
+        return replace(self, window=None, blocks=None, page=self.page if self.codes else None, codes=None)
 
     @property
     def is_floor(self) -> bool:

@@ -10,8 +10,10 @@ from typing import Literal
 from tilewise.bench import models, steps
 from tilewise.bench.shapes import Batch, Shape, cpu_grid, cpu_shape, decoding, gpu_grid, gpu_shape, sparse
 from tilewise.bench.steps import Step
+from tilewise.reference.contract.formats import FP8
 
 PLAIN = "tilewise, plain"  # the peer that is tilewise itself, without the window, the blocks, the pages or the 8 bits
+_NARROW_CACHES = ("int8", "token"), ("int8", "group"), (FP8, "head"), (FP8, "token")  # a format, and what has a scale
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,20 @@ def _gpu_decoding(page: int | None = None) -> list[Shape]:
     return [decoding(batch, n, page=page) for batch, n in sizes]
 
 
+def _gpu_8_bit() -> list[Shape]:
+    long, many, short = decoding(1, 131072), decoding(32, 8192), decoding(64, 1024)
+    others = long, short, replace(many, page=16), replace(many, d=64), replace(many, d=256)
+    return [
+        *(replace(many, codes=codes, scaled_per=per) for codes, per in _NARROW_CACHES),
+        *(replace(shape, codes=FP8, scaled_per="head") for shape in others),
+    ]
+
+
+def _fp8_grid() -> list[Shape]:
+    shapes = (shape for shape in gpu_grid(FP8) if shape.group == 1 and shape.d in (64, 128, 256))
+    return [replace(shape, codes=FP8, scaled_per="head") for shape in shapes]
+
+
 def _cpu_decoding(cache: int, page: int | None = None) -> list[Shape]:
     """Each cache of keys and values is at least twice the processor's."""
     shapes = (
@@ -51,8 +67,7 @@ def _cpu_decoding(cache: int, page: int | None = None) -> list[Shape]:
 
 def _cpu_8_bit(cache: int) -> list[Shape]:
     """Even in 8 bits, each cache is at least twice the processor's."""
-    kinds = ("int8", "token"), ("int8", "group"), ("float8_e4m3fn", "head"), ("float8_e4m3fn", "token")
-    shapes = (replace(decoding(1, 8192), codes=codes, scaled_per=per) for codes, per in kinds)
+    shapes = (replace(decoding(1, 8192), codes=codes, scaled_per=per) for codes, per in _NARROW_CACHES)
     return [replace(shape, batch=-(-max(2 * cache, 2**27) // shape.cache_bytes)) for shape in shapes]
 
 
@@ -90,6 +105,14 @@ SUITES = {
         _eager("cuda-call", "cuda", "forward", ("PyTorch",), 1 / 1.25, lambda _: models.TINY),
         _eager("cuda-call-training", "cuda", "training", ("PyTorch",), 1 / 1.5, lambda _: models.TINY),
         Suite("cuda-serving", "cuda", "forward", ("FA-3, split", "FA-3, whole"), 1.1, lambda _: models.serving()),
+        Suite("cuda-fp8", "cuda", "forward", ("FA-3",), 1.0, lambda _: _fp8_grid()),
+        Suite("cuda-8bit", "cuda", "decode", (PLAIN,), 1.8, lambda _: _gpu_8_bit()),
+        Suite("cuda-latent", "cuda", "decode", ("FA-3", "FA-3, whole"), 1.05, lambda _: models.LATENT),
+        Suite("cuda-top-k", "cuda", "forward", ("PyTorch, by hand",), 1.0, lambda _: models.TOP_K),
+        Suite("cuda-wide", "cuda", "forward", ("efficient",), 3.0, lambda _: models.WIDE),
+        Suite("cuda-wide-backward", "cuda", "backward", ("efficient",), 4.0, lambda _: models.WIDE),
+        Suite("cuda-ranges", "cuda", "forward", ("FlexAttention",), 1.3, lambda _: models.DOCUMENTS),
+        Suite("cuda-ranges-training", "cuda", "training", ("FlexAttention",), 1.3, lambda _: models.DOCUMENTS),
         _llama("cuda-llama-padded-prefill", 1.25, Step(steps.GPU, "prefill", "padded")),
         _llama("cuda-llama-padded-training", 1.3, Step(steps.GPU, "training", "padded")),
         _llama("cuda-llama-packed-training", 2.5, Step(steps.GPU, "training", "packed")),

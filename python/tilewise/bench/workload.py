@@ -20,7 +20,7 @@ from tilewise.reference.budget.expect import expect
 from tilewise.reference.budget.verdict import Expected, judge
 from tilewise.reference.contract.arrays import to_numpy
 from tilewise.reference.contract.call import Call
-from tilewise.reference.contract.formats import Array
+from tilewise.reference.contract.formats import FP8, Array
 from tilewise.reference.contract.options import OPTIONS
 
 Run: TypeAlias = Callable[[], dict[str, torch.Tensor]]  # one call, which returns the results to be judged
@@ -53,7 +53,7 @@ class Workload:
             for row in range(rows.start, rows.stop):
                 self._plant_dominant_keys(b, h, row)
         if shape.codes:
-            for name in "kv":
+            for name in "qkv" if shape.dtype == FP8 else "kv":
                 codes, self.options[f"{name}_scale"] = quantise(
                     getattr(self, name).float(), shape.codes, shape.scaled_per
                 )
@@ -62,7 +62,8 @@ class Workload:
     def _normal(self, heads: int, n: int, d: int) -> torch.Tensor:
         shape = self.shape
         sizes = (shape.batch, n, heads, d) if shape.view else (shape.batch, heads, n, d)
-        x = torch.randn(sizes, generator=self._random, device=self.device, dtype=getattr(torch, shape.dtype))
+        dtype = torch.bfloat16 if shape.dtype == FP8 else getattr(torch, shape.dtype)  # it is quantised later
+        x = torch.randn(sizes, generator=self._random, device=self.device, dtype=dtype)
         return x.transpose(1, 2) if shape.view else x
 
     def _options(self) -> dict[str, Any]:
@@ -125,9 +126,18 @@ class Workload:
         """`k` and `v` as shuffled pages, with the options that address them."""
         shape, size = self.shape, self.shape.page or self.shape.n
         order = torch.randperm(shape.batch * shape.n // size, generator=self._random, device=self.device)
-        k, v = (x.unflatten(2, (-1, size)).transpose(1, 2).flatten(0, 1)[order] for x in (self.k, self.v))
+
+        def paged(x: torch.Tensor) -> torch.Tensor:
+            return x.unflatten(2, (-1, size)).transpose(1, 2).flatten(0, 1)[order]
+
+        if shape.latent:
+            v, k = paged(torch.cat([self.v, self.k], -1)).split([shape.dv, shape.d], -1)
+        else:
+            k, v = paged(self.k), paged(self.v)
+        scales = ("k_scale", "v_scale") if shape.codes and shape.scaled_per != "head" else ()
+        options = {name: paged(self.options[name]) for name in scales}
         lengths = torch.full((shape.batch,), shape.n, device=self.device)
-        return k, v, {"page_table": order.argsort().view(shape.batch, -1).int(), "kv_lens": lengths.int()}
+        return k, v, options | {"page_table": order.argsort().view(shape.batch, -1).int(), "kv_lens": lengths.int()}
 
     def thin_dout(self) -> None:
         """Zero `dout` outside the judged rows, in place, so that those rows alone decide dk and dv."""
