@@ -34,8 +34,12 @@ class LikelyOut:
         squares = off**2 * repeats.mT
         squares = weighted(rows.dropped(rows.dropped(squares)), rows.v, xp.square) + rowsum(squares) * rows.out**2
         trials = self._trials(2 * off, at_least(share, likely.step_of(profile)))
-        dequantised = (rows.p * xp.expm1(at_most(errors, 100.0)) for errors in forward.scores.trials)
-        steady = sum(self._through([from_scores, *dequantised]))  # errors of the scores may all have one sign
+        designs = (*forward.scores.trials, *forward.scores.folded)
+        moved = (rows.p * xp.expm1(at_most(errors, 100.0)) for errors in designs)
+        steady, *each = self._through([from_scores, *moved])  # errors of the scores may all have one sign
+        if forward.scores.folded:  # a kernel folds the scale in or dequantises, not both
+            each = [xp.maximum(sum(each[:-1]), each[-1])]
+        steady = sum(each, steady)
         if forward.lost.v and rows.width:
             lost = forward.lost.v.at(rows.keys)
             squares += weighted(rows.weights**2 * repeats.mT, lost.bound, lambda x: wide(x) ** 2) / 2

@@ -6,7 +6,7 @@ import math
 
 from ..contract.arrays import Tensor, products, wide
 from ..plain import Rows
-from .dequantising import Dequantising
+from .dequantising import Dequantising, rounded
 from .precision import FP8_PRODUCTS, FP8_STEP, RANGE, SMALLEST_NORMAL, Profile, W, at_most, flushed
 from .unspecified import Oddities, has_subnormals
 
@@ -15,7 +15,8 @@ class ScoreError:
     """`delta` is the most that each score may be off by.
 
     The roundings of dequantising mostly cancel along the head. So `probable` is the most that is likely, `usual` is the
-    size to expect, and `trials` are the signed errors of the common designs. Without those roundings both are `delta`.
+    size to expect, and `trials` are the signed errors of the designs that dequantise. Without those roundings both are
+    `delta`. `folded` has those of a design that multiplies q by the scale of k instead, if that is one for all keys.
     """
 
     def __init__(self, rows: Rows, profile: Profile, oddities: Oddities, lost: Dequantising) -> None:
@@ -36,6 +37,7 @@ class ScoreError:
             dot_product += flushed(q) @ abs(k).mT + q @ flushed(abs(k)).mT
         delta = scale * dot_product
         dequantising, probable, usual, self.trials = _dequantising(rows, profile, lost)
+        self.folded = _folded_into_q(rows, profile) if self.trials else []
 
         size = abs(rows.products)  # of the terms that are added to make the score
         self.softcap_slope: Tensor | float = 0.0  # the error of the softcap's derivative
@@ -44,7 +46,8 @@ class ScoreError:
             tanh_error = at_most(delta / softcap, 2.0) + profile.tanh * tanh + 4 * W
             size, delta = softcap * tanh, softcap * tanh_error
             if self.trials:
-                dequantising, self.trials = at_most(dequantising, 2 * softcap), [x * (1 - tanh**2) for x in self.trials]
+                dequantising = at_most(dequantising, 2 * softcap)
+                self.trials, self.folded = ([x * (1 - tanh**2) for x in each] for each in (self.trials, self.folded))
                 tanh_error = tanh_error + dequantising / softcap
             self.softcap_slope = rows.with_sink((2 * tanh + tanh_error) * tanh_error)
         if "alibi_slopes" in options:  # a causal kernel may add slope * j instead
@@ -62,11 +65,24 @@ class ScoreError:
         if self.trials:
             sizes = (dequantising, xp.minimum(probable, dequantising), xp.minimum(usual, dequantising))
             self.delta, self.probable, self.usual = (self.delta + _where_seen(rows, x) for x in sizes)
-            self.trials = [_where_seen(rows, x) for x in self.trials]
+            self.trials, self.folded = ([_where_seen(rows, x) for x in each] for each in (self.trials, self.folded))
 
 
 def _where_seen(rows: Rows, x: Tensor) -> Tensor:
     return rows.xp.where(rows.seen, rows.with_sink(x), 0.0)
+
+
+def _folded_into_q(rows: Rows, profile: Profile) -> list[Tensor]:
+    """Every key meets the same errors of q, so among keys that are alike they do not cancel."""
+    heads, xp = rows.heads, rows.xp
+    of_k = heads.scales.get("k")
+    if of_k is None or of_k.shape[2:] != (1, 1):
+        return []
+    width = rows.q.shape[-1] - heads.v.shape[-1] * heads.latent
+    exact = rows.q[..., :width] * of_k
+    errors = (rounded(exact, profile) - exact) / xp.where(of_k == 0, 1.0, of_k)
+    errors = xp.where(abs(errors) <= profile.u * abs(rows.q[..., :width]), errors, 0.0)  # an underflow is no rounding
+    return [heads.scale * products(errors, heads.k[:, :, rows.keys, :width], wide)]
 
 
 def _dequantising(rows: Rows, profile: Profile, lost: Dequantising) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:

@@ -92,7 +92,7 @@ def from_few_codes(seed):
     return Call(q, k, v, scales | {"out_dtype": "float32"})
 
 
-@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 1000), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(30), [691], pytest.param(range(30, 1000), marks=pytest.mark.slow)], ids=str)
 def test_right_designs_pass_where_the_roundings_of_dequantising_are_tied(seeds):
     for seed in seeds:
         assert_accepted(from_few_codes(seed))
