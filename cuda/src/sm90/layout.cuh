@@ -60,6 +60,10 @@ struct Shape {
   static constexpr bool kHoldsQueries = kQueryStages == 1 && !kQueriesInRegisters;
   static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters = kGroups == 1 ? 128 : kGroups == 2 ? 232 : kGroups == 3 ? 160 : 112;
+
+  // A shape that derives from this one may replace these.
+  static constexpr int kMoreTileReaders = 0;  // warps, besides the loaders
+  struct Note {};                             // what else the planner works out for a tile, by Note::of
 };
 
 // The counter from which blocks draw their next tile. It lies in the call's own workspace.
@@ -153,9 +157,10 @@ struct Shared {
   char out[S::kGroups][S::kOutPanels][kQueryPanelBytes];
   std::conditional_t<S::kHasEntries, EntryQueues<S>, NoEntryQueues> entries;
 
-  Tile tiles[kTileSlots];  // these three reach the consumers with Q
+  Tile tiles[kTileSlots];  // these four reach the consumers with Q
   Part parts[kTileSlots][S::kGroups];
   Destination destinations[kTileSlots][S::kGroups];
+  typename S::Note notes[kTileSlots][S::kGroups];
   int next_key[S::kStages];  // arrives with K: the first key of the block that follows it, or kNoBlock
   Ring<kTileSlots, Release::kByEveryLane> tile_ring;
   Ring<S::kQueryStages, Release::kByEveryLane> q_rings[S::kGroups];
@@ -170,7 +175,7 @@ struct Shared {
     if constexpr (S::kHasEntries) {
       for (auto& ring : entries.rings) ring.init(kGroupRows / kWarpRows);
     }
-    tile_ring.init(S::kHasEntries ? 3 : 2);
+    tile_ring.init((S::kHasEntries ? 3 : 2) + S::kMoreTileReaders);
     v_landed.init(1);
     tile_wanted.init(1);
     fence_async_proxy();

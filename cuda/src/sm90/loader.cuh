@@ -27,8 +27,10 @@ class Loader {
         map_(loads_values ? params.v : params.k),
         ring_(loads_values ? shared.v_ring : shared.k_ring) {}
 
-  TILEWISE_DEVICE void run() {
-    for_each_tile(shared_, [&](const Tile& tile) { load_tile(tile); });
+  // The warp may do another loader's work too, block by block.
+  template <class... Others>
+  TILEWISE_DEVICE void run(Others... others) {
+    for_each_tile(shared_, [&](const Tile& tile) { load_tile(tile, others...); });
   }
 
  private:
@@ -44,7 +46,8 @@ class Loader {
   Cursor<S::kStages> stage_;
   Cursor<1> cleaned_;
 
-  TILEWISE_DEVICE void load_tile(const Tile& tile) {
+  template <class... Others>
+  TILEWISE_DEVICE void load_tile(const Tile& tile, Others&... others) {
     KeyWalk<S> walk(params_, tile);
     bool has_asked = loads_values_;  // the loader of K runs ahead, so it does the asking
     for (int key = walk.next();;) {
@@ -55,6 +58,7 @@ class Loader {
       if (key == kNoBlock) return;
       const int next = walk.next();
       load_block(tile, key, next);
+      (others.load_block(tile, key, next), ...);
       key = next;
     }
   }

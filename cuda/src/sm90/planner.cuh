@@ -77,6 +77,7 @@ class Planner {
       const int row = tile.row + group * kGroupRows;
       shared_.parts[slot][group] = plan_part<S>(tile, row, first_key);
       shared_.destinations[slot][group] = plan_destination(params_.problem, tile, row);
+      if constexpr (!std::is_empty_v<typename S::Note>) shared_.notes[slot][group] = S::Note::of(params_.problem, tile);
     }
     __syncwarp();
   }
