@@ -32,16 +32,12 @@ TILEWISE_DEVICE void add_score_gradient(float (&sum)[kSize], const Arguments& a,
   const Band band = Band::of(p, sequence);
   if (key >= band.end_key(query + kSquare - 1) || key + kSquare <= band.first_key(query)) return;
 
-  const int64_t index = a.terms.index(p, batch, head, 0) + tile.place().query;
-  const Strip<false> strip{batch,
-                           head,
-                           tile.place(),
-                           !band.covers(query, kSquare, key, kSquare),
-                           static_cast<bool>(p.block_mask),
-                           a.terms.has_coarse(index) ? a.terms.peak + index : nullptr};
+  const bool at_edge = p.range_count || !band.covers(query, kSquare, key, kSquare);
+  const Strip<false> strip{batch, head, 0, tile.place(), at_edge, static_cast<bool>(p.block_mask)};
+  const StripTerms terms(a.terms, a.terms.index(p, batch, head, 0) + tile.place().query);
   float s[1][kSize] = {}, dp[1][kSize], lse[kSize];
-  for_each_row_term<false, kSize>(a.terms.lse + index, [&](int i, float x) { lse[i] = x * a.to_natural; });
-  for_each_row_term<false, kSize>(a.terms.minus_delta + index, [&](int i, float x) { dp[0][i] = x; });
+  terms.read<false>(p, lse, dp[0]);
+  for (float& x : lse) x *= a.to_natural;
   const Rows queries{batch, head, query, band.queries - query};
   const Rows keys{batch, head / static_cast<int>(p.group), key, band.keys - key};
 #pragma unroll 1
@@ -53,7 +49,7 @@ TILEWISE_DEVICE void add_score_gradient(float (&sum)[kSize], const Arguments& a,
     shared.scores.add_to(s);
     shared.dp.add_to(dp);
   }
-  recompute<T>(s[0], dp[0], lse, p, band, sequence.q_offset, strip, [&](int i, float x) { sum[i] += x; });
+  recompute<T>(s[0], dp[0], lse, p, band, sequence.q_offset, strip, terms, [&](int i, float x) { sum[i] += x; });
 }
 
 template <class T>
@@ -98,14 +94,14 @@ BiasGradient::BiasGradient(const Problem& p, Scratch& scratch) {
 void BiasGradient::compute(const Problem& p, const RowTerms& terms, cudaStream_t stream) const {
   for_dtype(p.arithmetic, [&](auto element) {
     using T = decltype(element);
-    const auto matrix = Matrix::of<T>;
+    const auto matrix = Matrix::scaled<T>;
     const Arguments arguments{p,
                               terms,
                               1 / terms.lse_factor,
-                              matrix(p.q, p.d),
-                              matrix(p.k, p.d),
-                              matrix(p.v, p.dv),
-                              matrix(p.dout, p.dv),
+                              matrix(p.q, p.d, p.q_scale),
+                              matrix(p.k, p.d, p.k_scale),
+                              matrix(p.v, p.dv, p.v_scale),
+                              matrix(p.dout, p.dv, no_scale()),
                               *tiles_};
     launch(bias_kernel<T>, tiles_->grid(), kSquareThreads, sizeof(Shared<T>), stream, arguments);
   });

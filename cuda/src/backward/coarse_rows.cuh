@@ -5,9 +5,8 @@
 // and keeps the two apart.
 #pragma once
 
-#include "backward/passes.cuh"
+#include "backward/recompute.cuh"
 #include "backward/square.cuh"
-#include "common/scores.cuh"
 #include "common/softmax.cuh"
 
 namespace tilewise::cuda::gradient {
@@ -71,7 +70,9 @@ template <class T>
 TILEWISE_DEVICE void add_scores(Total (&total)[2], const Problem& p, const Matrix& q, const Matrix& k,
                                 const Sequence& sequence, Slot slot, int head) {
   __shared__ SquareProduct<T> product;
-  for (Walk<false, kSquare, kSquare> walk(p, sequence, slot, head); walk.seek(p); walk.advance()) {
+  Walk<false, kSquare, kSquare> walk(p, sequence, slot, head);
+  if (p.range_count) walk.confine(TileRanges({p, walk.band, walk.batch, walk.q_begin}, walk.query, kSquare).hull());
+  for (; walk.seek(p); walk.advance()) {
     const Rows queries{walk.batch, head, walk.q_begin + walk.query, walk.own_rows()};
     const Rows keys{walk.batch, head / static_cast<int>(p.group), walk.k_begin + walk.key, walk.stream_rows()};
     float s[1][kSquare / 2] = {};
@@ -85,9 +86,9 @@ TILEWISE_DEVICE void add_scores(Total (&total)[2], const Problem& p, const Matri
     float products[kSquare / 2];
     TILEWISE_UNROLL
     for (int i = 0; i < kSquare / 2; ++i) products[i] = s[0][i];
-    change_scores<T>(s[0], p, walk.batch, head, walk.band, sequence.q_offset, at);
-    if (p.block_mask) hide_by_block_mask(s[0], p, walk.batch, head, walk.band, at);
-    walk.band.hide(s[0], at);
+    scale_and_cap<T>(s[0], p);
+    const Strip<false> strip{walk.batch, head, walk.q_begin, at, true, static_cast<bool>(p.block_mask)};
+    add_and_hide<T>(s[0], p, walk.band, sequence.q_offset, strip);
     TILEWISE_UNROLL
     for (int r = 0; r < 2; ++r) total[r].add_row(r, products, [&](int i) { return s[0][i]; });
   }

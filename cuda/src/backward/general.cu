@@ -20,6 +20,7 @@ int64_t bias_sums_per_head(const Problem& p) {
 struct Workspace {
   Scratch scratch;
   RowTerms terms;
+  RangeTable ranges;
   Parts parts;
   BiasGradient dbias;
   float* bias_sums;
@@ -27,32 +28,40 @@ struct Workspace {
   Workspace(const Problem& p, void* memory)
       : scratch(memory),
         terms(p, 1, scratch),
+        ranges(p, scratch),
         parts(p, p.group, scratch),
         dbias(p, scratch),
         bias_sums(scratch.take<float>(p.batch * p.q_heads * bias_sums_per_head(p))) {}
 };
 
 template <class T>
-Arguments arguments_for(const Problem& p, const RowTerms& terms) {
-  const auto matrix = Matrix::of<T>;
-  const Side queries{matrix(p.q, p.d), matrix(p.dout, p.dv), matrix(p.dq, p.d), {}};
-  const Side keys{matrix(p.k, p.d), matrix(p.v, p.dv), matrix(p.dk, p.d), matrix(p.dv_out, p.dv)};
-  return {p, terms, queries, keys, 1, 1, nullptr};
+Arguments arguments_for(const Problem& p, const Workspace& workspace) {
+  const auto matrix = Matrix::scaled<T>;
+  const bool whole = workspace.parts.count() == 1;
+  const Side queries{matrix(p.q, p.d, p.q_scale), matrix(p.dout, p.dv, no_scale()), matrix(p.dq, p.d, p.q_scale), {}};
+  const Side keys{matrix(p.k, p.d, p.k_scale), matrix(p.v, p.dv, p.v_scale),
+                  matrix(p.dk, p.d, whole ? p.k_scale : no_scale()),
+                  matrix(p.dv_out, p.dv, whole ? p.v_scale : no_scale())};
+  return {p, workspace.terms, workspace.ranges, queries, keys, 1, 1, nullptr};
 }
 
 template <class S>
 void run_tiles(const Problem& whole, const Workspace& workspace, cudaStream_t stream) {
   using Own = Tiling<S::kKeysOwn, S::kOwn>;
   const Problem p = S::kKeysOwn ? workspace.parts.split(whole) : whole;
-  Arguments arguments = arguments_for<typename S::T>(p, workspace.terms);
+  Arguments arguments = arguments_for<typename S::T>(p, workspace);
   if (S::kKeysOwn) arguments.parts = workspace.parts.count(), arguments.query_parts = workspace.parts.query_parts();
   if (bias_axis(p) == (S::kKeysOwn ? BiasAxis::kKeys : BiasAxis::kQueries)) arguments.bias_sums = workspace.bias_sums;
-  const int64_t blocks = Own::slots(p) * Own::heads(p);
-  if (blocks > 0) launch(tile_kernel<S>, blocks, S::kThreads, S::kSharedBytes, stream, arguments);
+  const dim3 blocks(Own::slots(p) * Own::heads(p), S::kSliced ? ceil_div(S::kFirst ? p.d : p.dv, S::kColumns) : 1);
+  if (blocks.x > 0) launch(tile_kernel<S>, blocks, S::kThreads, S::kSharedBytes, stream, arguments);
 }
 
 template <class T>
 void run_kernels(const Problem& p, const Workspace& workspace, cudaStream_t stream) {
+  if (std::max(p.d, p.dv) > 256) {
+    return for_each_split_pass<kMaxHeadDim>(
+        [&](auto wanted) { run_tiles<SlicedShape<T, decltype(wanted)::value>>(p, workspace, stream); });
+  }
   with_width(p, [&](auto width) {
     constexpr int kWidth = decltype(width)::value;
     for_each_split_pass<kWidth>(
@@ -78,16 +87,18 @@ bool outruns_sm90(const Problem& problem) { return short_sequences::takes(proble
 
 size_t workspace_size(const Problem& problem) {
   if (short_sequences::takes(problem)) return short_sequences::workspace_size(problem);
-  return Workspace(problem, nullptr).scratch.bytes();
+  return Workspace(in_common_format(problem), nullptr).scratch.bytes();
 }
 
 void backward(const Problem& problem, void* memory, cudaStream_t stream) {
   if (short_sequences::takes(problem)) return short_sequences::backward(problem, memory, stream);
-  const Workspace workspace(problem, memory);
-  prepare_rows(problem, workspace.terms, {}, stream);
-  for_dtype(problem.arithmetic, [&](auto element) { run_kernels<decltype(element)>(problem, workspace, stream); });
-  finish_bias(problem, workspace, stream);
-  workspace.parts.add_up(problem, stream);
+  const Problem p = in_common_format(problem);
+  const Workspace workspace(p, memory);
+  workspace.ranges.fill(p, stream);
+  prepare_rows(p, workspace.terms, {}, stream);
+  for_dtype(p.arithmetic, [&](auto element) { run_kernels<decltype(element)>(p, workspace, stream); });
+  finish_bias(p, workspace, stream);
+  workspace.parts.add_up(p, stream);
 }
 
 }  // namespace tilewise::cuda::backward_sm80

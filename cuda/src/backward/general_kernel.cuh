@@ -4,6 +4,7 @@
 #pragma once
 
 #include "backward/parts.cuh"
+#include "backward/ranged_walk.cuh"
 #include "backward/recompute.cuh"
 #include "backward/square.cuh"
 
@@ -17,6 +18,7 @@ struct Side {
 struct Arguments {
   Problem problem;
   RowTerms terms;
+  RangeTable ranges;
   Side queries, keys;
   unsigned parts, query_parts;  // when the keys are the own side
   float* bias_sums;             // if set, gets the sum of dS along each own row: [batch, query head, own row]
@@ -27,6 +29,7 @@ template <class Element, int kWidth, Gradients kWanted>
 struct Shape : Roles<kWanted> {
   using T = Element;
   using Roles<kWanted>::kKeysOwn;
+  static constexpr bool kSliced = false;
   static constexpr int kColumns = kWidth, kRowBytes = kWidth * sizeof(T);
   static constexpr int kOwn = kRowBytes <= 512 ? 64 : 32, kThreads = 2 * kOwn;
   // Longer steps load the own operands less often, where the registers have room.
@@ -38,30 +41,50 @@ struct Shape : Roles<kWanted> {
   static_assert(kSharedBytes <= 99 * 1024);
 };
 
+// For heads that are too wide for that. A block forms a slice of the columns of one gradient, which blockIdx.y picks.
+// It keeps no own tile: the operands of S and dP are read anew in each step, and only that slice of a streamed tile stays.
+template <class Element, Gradients kWanted>
+struct SlicedShape : Roles<kWanted> {
+  using T = Element;
+  static constexpr bool kSliced = true;
+  static constexpr int kColumns = 256, kOwn = kSquare, kThreads = kSquareThreads, kStream = 32;
+  using OwnTile = sm80::Tile<T, kOwn, kColumns>;  // through which the gradient leaves
+  using StreamTile = sm80::Tile<T, kStream, kColumns>;
+  using Product = LongProduct<T, kStream>;
+  static constexpr int kSharedBytes = StreamTile::kBytes + sizeof(Product);
+  static_assert(OwnTile::kBytes <= kSharedBytes && kSharedBytes <= 99 * 1024);
+};
+
 template <class S>
 class Block {
   using T = typename S::T;
   using OwnTile = typename S::OwnTile;
   using StreamTile = typename S::StreamTile;
-  using Tiles = Walk<S::kKeysOwn, S::kOwn, S::kStream>;
+  using Tiles = RangedWalk<S::kKeysOwn, S::kOwn, S::kStream>;
   static constexpr int kSize = S::kStream / 2;
 
  public:
   TILEWISE_DEVICE Block(const Arguments& a, char* shared, Slot slot, int own_head, const Sequence& s)
-      : a_(a), p_(a.problem), shared_(shared), walk_(p_, s, slot, own_head, {a.query_parts}), q_offset_(s.q_offset) {}
+      : a_(a),
+        p_(a.problem),
+        shared_(shared),
+        walk_(p_, a.ranges, s, slot, own_head, {a.query_parts}),
+        q_offset_(s.q_offset) {}
 
   TILEWISE_DEVICE void run() {
     if (walk_.stored_rows == 0) return;
-    const Side& own = S::kKeysOwn ? a_.keys : a_.queries;
-    const int64_t own_row = walk_.own_position() + (S::kKeysOwn ? walk_.k_begin : walk_.q_begin);
-    const Rows rows{walk_.batch, static_cast<int>(walk_.own_head / a_.parts), own_row, walk_.own_rows()};
-    load<S::kThreads>(own_tile(0), own.first, rows);
-    if (S::kFirst) load<S::kThreads>(own_tile(1), own.second, rows);
+    if constexpr (!S::kSliced) {
+      load<S::kThreads>(own_tile(0), own().first, own_rows());
+      if (S::kFirst) load<S::kThreads>(own_tile(1), own().second, own_rows());
+    }
     do {
-      sweep_head();
+      float bias_sums[2] = {};
+      sweep_head(bias_sums);
+      if (S::kFirst && a_.bias_sums && first_column() == 0) store_bias_sums(bias_sums);
     } while (walk_.next_head(p_));
-    if constexpr (S::kFirst) write(first_gradient_, p_.scale, own_tile(0), own.first_gradient, own_row);
-    if constexpr (S::kSecond) write(second_gradient_, 1, own_tile(1), own.second_gradient, own_row);
+    if constexpr (S::kSliced) __syncthreads();
+    if constexpr (S::kFirst) write(first_gradient_, p_.scale, own_tile(0), own().first_gradient);
+    if constexpr (S::kSecond) write(second_gradient_, p_.dropout.gain, own_tile(1), own().second_gradient);
   }
 
  private:
@@ -73,54 +96,78 @@ class Block {
   float first_gradient_[1][S::kColumns / 2] = {}, second_gradient_[1][S::kColumns / 2] = {};
 
   TILEWISE_DEVICE int warp_row() const { return threadIdx.x / 32 * 16; }
-  TILEWISE_DEVICE OwnTile own_tile(int operand) const { return OwnTile::at(shared_ + operand * OwnTile::kBytes); }
+  TILEWISE_DEVICE int first_column() const { return S::kSliced ? blockIdx.y * S::kColumns : 0; }
+  TILEWISE_DEVICE const Side& own() const { return S::kKeysOwn ? a_.keys : a_.queries; }
+  TILEWISE_DEVICE const Side& stream() const { return S::kKeysOwn ? a_.queries : a_.keys; }
+
+  TILEWISE_DEVICE OwnTile own_tile(int operand) const {
+    return OwnTile::at(shared_ + (S::kSliced ? 0 : operand * OwnTile::kBytes));
+  }
   TILEWISE_DEVICE StreamTile stream_tile(int stage, int operand) const {
-    return StreamTile::at(shared_ + 2 * OwnTile::kBytes + (2 * stage + operand) * StreamTile::kBytes);
+    const int offset = 2 * OwnTile::kBytes + (2 * stage + operand) * StreamTile::kBytes;
+    return StreamTile::at(shared_ + (S::kSliced ? 0 : offset));
   }
 
-  // Each turn starts to load one tile and works on the one before it, or on the same one if there is a single stage.
-  TILEWISE_DEVICE void sweep_head() {
-    const Side& stream = S::kKeysOwn ? a_.queries : a_.keys;
-    const int stream_head = S::kKeysOwn ? walk_.head : walk_.head / static_cast<int>(p_.group);
-    float bias_sums[2] = {};
-    Tiles loaded = walk_;
-    bool pending = false;
-    for (int stage = 0;; stage = (stage + 1) % S::kStages) {
-      const bool more = walk_.seek(p_);
-      meet();
-      if (more) {
-        const int64_t row = walk_.position() + (S::kKeysOwn ? walk_.q_begin : walk_.k_begin);
-        const Rows rows{walk_.batch, stream_head, row, walk_.stream_rows()};
-        load<S::kThreads>(stream_tile(stage, 0), stream.first, rows);
-        load<S::kThreads>(stream_tile(stage, 1), stream.second, rows);
+  TILEWISE_DEVICE Rows own_rows() const {
+    const int64_t first = walk_.own_position() + (S::kKeysOwn ? walk_.k_begin : walk_.q_begin);
+    return {walk_.batch, static_cast<int>(walk_.own_head / a_.parts), first, walk_.own_rows()};
+  }
+  TILEWISE_DEVICE Rows stream_rows(int head) const {
+    return {walk_.batch, head, S::kKeysOwn ? walk_.query + walk_.q_begin : walk_.key + walk_.k_begin, walk_.stream_rows()};
+  }
+
+  TILEWISE_DEVICE void sweep_head(float (&bias_sums)[2]) {
+    const int head = S::kKeysOwn ? walk_.head : walk_.head / static_cast<int>(p_.group);
+    if constexpr (S::kSliced) {
+      auto& product = *reinterpret_cast<typename S::Product*>(shared_ + StreamTile::kBytes);
+      for (; walk_.seek(p_, a_.ranges); walk_.advance()) {
+        const Rows rows = stream_rows(head);
+        add_tile(walk_, 0, bias_sums, [&](auto& s, auto& dp) {
+          __syncthreads();
+          load<S::kThreads>(stream_tile(0, 0), S::kFirst ? stream().first : stream().second, rows, first_column());
+          product.template add_to<S::kKeysOwn>(s, own().first, own_rows(), stream().first, rows);
+          if constexpr (S::kFirst) {
+            __syncthreads();
+            product.template add_to<false>(dp, own().second, own_rows(), stream().second, rows);
+          }
+        });
       }
-      if (S::kStages == 1) meet(), loaded = walk_, pending = more;
-      if (pending) add_tile(loaded, (stage + 1) % S::kStages, bias_sums);
-      if (!more) break;
-      loaded = walk_, pending = true;
-      walk_.advance();
+    } else {
+      // Each turn starts to load one tile and works on the one before it, or on the same one if there is a single stage.
+      Tiles loaded = walk_;
+      bool pending = false;
+      for (int stage = 0;; stage = (stage + 1) % S::kStages) {
+        const bool more = walk_.seek(p_, a_.ranges);
+        const int ready = (stage + 1) % S::kStages;
+        meet();
+        if (more) {
+          load<S::kThreads>(stream_tile(stage, 0), stream().first, stream_rows(head));
+          load<S::kThreads>(stream_tile(stage, 1), stream().second, stream_rows(head));
+        }
+        if (S::kStages == 1) meet(), loaded = walk_, pending = more;
+        if (pending) {
+          add_tile(loaded, ready, bias_sums, [&](auto& s, auto& dp) {
+            sm80::multiply_transposed<S::kKeysOwn>(s, own_tile(0), warp_row(), stream_tile(ready, 0));
+            if constexpr (S::kFirst) sm80::multiply_transposed(dp, own_tile(1), warp_row(), stream_tile(ready, 1));
+          });
+        }
+        if (!more) break;
+        loaded = walk_, pending = true;
+        walk_.advance();
+      }
     }
-    if (S::kFirst && a_.bias_sums) store_bias_sums(bias_sums);
   }
 
-  TILEWISE_DEVICE void add_tile(const Tiles& tile, int stage, float (&bias_sums)[2]) {
-    const int query = tile.query + (S::kKeysOwn ? 0 : warp_row()), key = tile.key + (S::kKeysOwn ? warp_row() : 0);
-    const bool covered = tile.band.covers(query, S::kKeysOwn ? S::kStream : 16, key, S::kKeysOwn ? 16 : S::kStream);
-    const auto at = Place<S::kKeysOwn>::in_warp(query, key);
-    const int64_t index = a_.terms.index(p_, tile.batch, tile.head, tile.q_begin) + at.query;
-    const Strip<S::kKeysOwn> strip{tile.batch,
-                                   tile.head,
-                                   at,
-                                   !covered,
-                                   p_.block_mask && !tile.in_one_block(p_),
-                                   a_.terms.has_coarse(index) ? a_.terms.peak + index : nullptr};
+  // add_products(s, dp) adds the tile's q . k and its dP to those fragments.
+  template <class AddProducts>
+  TILEWISE_DEVICE void add_tile(const Tiles& tile, int stage, float (&bias_sums)[2], AddProducts add_products) {
+    const auto strip = tile.template strip<S::kStream>(p_, a_.ranges, warp_row(), 0);
+    const StripTerms terms(a_.terms, a_.terms.index(p_, tile.batch, tile.head, tile.q_begin) + strip.at.query);
     float s[1][kSize] = {}, dp[1][kSize], lse[kSize];
-    for_each_row_term<S::kKeysOwn, kSize>(a_.terms.lse + index, [&](int i, float x) { lse[i] = x; });
-    for_each_row_term<S::kKeysOwn, kSize>(a_.terms.minus_delta + index, [&](int i, float x) { dp[0][i] = x; });
-
-    sm80::multiply_transposed<S::kKeysOwn>(s, own_tile(0), warp_row(), stream_tile(stage, 0));
-    if constexpr (S::kFirst) sm80::multiply_transposed(dp, own_tile(1), warp_row(), stream_tile(stage, 1));
-    recompute<T>(s[0], dp[0], lse, p_, tile.band, q_offset_, strip, [&](int i, float x) { bias_sums[row_of(i)] += x; });
+    terms.read<S::kKeysOwn>(p_, lse, dp[0]);
+    add_products(s, dp);
+    recompute<T>(s[0], dp[0], lse, p_, tile.band, q_offset_, strip, terms,
+                 [&](int i, float x) { bias_sums[row_of(i)] += x; });
     if constexpr (S::kSecond) sm80::multiply(second_gradient_, s, stream_tile(stage, 1));
     if constexpr (S::kFirst) sm80::multiply(first_gradient_, dp, stream_tile(stage, 0));
   }
@@ -137,12 +184,13 @@ class Block {
   }
 
   // Goes through the own tile, where each warp reads only its own rows, so that global memory sees whole lines.
-  TILEWISE_DEVICE void write(float (&gradient)[1][S::kColumns / 2], float factor, OwnTile tile, const Matrix& to,
-                             int64_t own_row) const {
+  TILEWISE_DEVICE void write(float (&gradient)[1][S::kColumns / 2], float factor, OwnTile tile, const Matrix& to) const {
+    const int64_t row = own_rows().first;
     if (S::kKeysOwn && sizeof(T) == 2 && a_.query_parts > 1) {
+      float* first = to.view.at<float>(walk_.batch, walk_.own_head, row + warp_row()) + first_column();
       return store_part(gradient[0], factor,
-                        {to.view.at<float>(walk_.batch, walk_.own_head, own_row + warp_row()), to.view.stride[2],
-                         walk_.own_rows() - warp_row(), walk_.stored_rows - warp_row(), to.format.columns});
+                        {first, to.view.stride[2], walk_.own_rows() - warp_row(), walk_.stored_rows - warp_row(),
+                         to.format.columns - first_column()});
     }
     const int existing = walk_.own_rows() - warp_row() - lane_index() / 4;
     TILEWISE_UNROLL
@@ -150,7 +198,7 @@ class Block {
     __syncwarp();
     sm80::store_result(tile, gradient, warp_row());
     __syncthreads();
-    store<S::kThreads>(tile, to, {walk_.batch, walk_.own_head, own_row, walk_.stored_rows});
+    store<S::kThreads>(tile, to, {walk_.batch, walk_.own_head, row, walk_.stored_rows}, first_column());
   }
 };
 

@@ -6,7 +6,7 @@
 namespace tilewise::cuda::gradient {
 namespace {
 
-constexpr int kWarps = 8, kShortestRun = 512;
+constexpr int kWarps = 8, kShortestRun = 512, kColumnsPerWarp = 256;
 
 // The fewest equal parts of at most `most_heads` that give each multiprocessor three tiles.
 int count_head_parts(const Problem& p, int64_t most_heads) {
@@ -34,29 +34,35 @@ View parts_view(const Problem& p, int parts, int columns, tilewise_dtype dtype, 
 
 TILEWISE_INLINE int64_t key_rows(const Problem& p) { return (p.cu_seqlens_k ? 1 : p.batch) * p.kv_heads * p.nk; }
 
-// A warp takes one row of each gradient at a time.
+// A warp takes one row of each gradient at a time, or kColumnsPerWarp of it. T is the format of the arithmetic.
 template <class Part, class T>
 __global__ void add_up_kernel(const __grid_constant__ Problem p, int parts, View dk, View dv) {
-  constexpr int kPerLane = kWidestHead / 32;
+  constexpr int kPerLane = kColumnsPerWarp / 32;
+  const int start = blockIdx.y * kColumnsPerWarp + lane_index();
   for (int64_t index = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32; index < key_rows(p);
        index += int64_t{gridDim.x} * kWarps) {
     const int64_t row = index % p.nk, head = index / p.nk % p.kv_heads, batch = index / p.nk / p.kv_heads;
-    const auto add_up = [&](const View& from, const View& to, int columns) {
+    const auto add_up = [&](const View& from, const View& to, const Scale& scale, int columns) {
       float sum[kPerLane] = {};
 #pragma unroll 2
       for (int part = 0; part < parts; ++part) {
-        const Part* first = from.at<const Part>(batch, head * parts + part, row) + lane_index();
+        const Part* first = from.at<const Part>(batch, head * parts + part, row) + start;
         TILEWISE_UNROLL
-        for (int i = 0; i < kPerLane; ++i) sum[i] += 32 * i + lane_index() < columns ? to_float(first[32 * i]) : 0;
+        for (int i = 0; i < kPerLane; ++i) sum[i] += start + 32 * i < columns ? to_float(first[32 * i]) : 0;
       }
       TILEWISE_UNROLL
       for (int i = 0; i < kPerLane; ++i) {
-        const int column = 32 * i + lane_index();
-        if (column < columns) *to.at<T>(batch, head, row, column) = from_float<T>(sum[i]);
+        const int column = start + 32 * i;
+        if (column >= columns) continue;
+        if constexpr (std::is_same_v<T, float>) {
+          store_scaled(to, scale, batch, head, row, column, sum[i]);
+        } else {
+          *to.at<T>(batch, head, row, column) = from_float<T>(sum[i]);
+        }
       }
     };
-    add_up(dk, p.dk, p.d);
-    add_up(dv, p.dv_out, p.dv);
+    add_up(dk, p.dk, p.k_scale, p.d);
+    add_up(dv, p.dv_out, p.v_scale, p.dv);
   }
 }
 
@@ -77,7 +83,8 @@ Problem Parts::split(Problem p) const {
 
 void Parts::add_up(const Problem& p, cudaStream_t stream) const {
   if (count() == 1) return;
-  const int blocks = std::min<int64_t>(ceil_div(key_rows(p), kWarps), 1 << 20);
+  const dim3 blocks(std::min<int64_t>(ceil_div(key_rows(p), kWarps), 1 << 20),
+                    ceil_div(std::max(p.d, p.dv), kColumnsPerWarp));
   for_dtype(p.arithmetic, [&](auto element) {
     using T = decltype(element);
     const auto kernel = query_parts_ > 1 ? add_up_kernel<float, T> : add_up_kernel<T, T>;

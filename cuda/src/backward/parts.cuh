@@ -16,7 +16,7 @@ class Parts {
   unsigned query_parts() const { return query_parts_; }
 
   // The problem with a KV head for each part. Its KV head h reads head h / count() of k and v. For runs of queries, its
-  // dk and dv are float32, because such parts may cancel.
+  // dk and dv are float32, because such parts may cancel. Parts are not yet multiplied by k_scale and v_scale.
   Problem split(Problem p) const;
 
   // Finishes dK and dV, after the kernels that own keys have run on split(p).

@@ -10,7 +10,7 @@
 //   dP = own.second stream.second^T       dV += P stream.second, when the keys are the own side
 #pragma once
 
-#include "common/masking.cuh"
+#include "common/key_ranges.cuh"
 #include "common/slots.cuh"
 
 namespace tilewise::cuda::gradient {
@@ -115,6 +115,12 @@ struct Walk {
   // How many rows of the own tile, and of the current streamed one, exist.
   TILEWISE_DEVICE int own_rows() const { return clamp(kKeysOwn ? band.keys - key : band.queries - query, 0, kOwn); }
   TILEWISE_DEVICE int stream_rows() const { return min(kKeysOwn ? band.queries - query : band.keys - key, kStream); }
+
+  // Leaves out the tiles that lie outside these streamed rows. Call it before the first step.
+  TILEWISE_DEVICE void confine(Span rows) {
+    position() = begin_ = max(begin_, rows.begin / kStream * kStream);
+    end_ = min(end_, rows.end);
+  }
 
   // Moves to the first tile from here on, in this head, that block_mask does not hide. False if there is none.
   TILEWISE_DEVICE bool seek(const Problem& p) {

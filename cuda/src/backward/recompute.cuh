@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backward/rows.cuh"
+#include "common/dropout.cuh"
 #include "common/scores.cuh"
 
 namespace tilewise::cuda::gradient {
@@ -37,21 +38,78 @@ TILEWISE_DEVICE float cap_slope(float capped, float inverse_cap) {
 // Where a strip lies, and what must be tested in it.
 template <bool kTransposed>
 struct Strip {
-  int batch, head;
+  int batch, head, q_begin;
   Place<kTransposed> at;
-  bool at_edge;        // of the band or of the sequence
+  bool at_edge;        // of the band, of the sequence or of a key range
   bool across_blocks;  // of block_mask
-  const float* peaks;  // from that of the thread's first query on, or null if no row is coarse
+};
+
+// The RowTerms of a fragment, from that of the thread's first query on.
+struct StripTerms {
+  const float *lse, *minus_delta;
+  const float* peaks;  // null if no row is coarse
+
+  TILEWISE_DEVICE StripTerms(const RowTerms& terms, int64_t index)
+      : lse(terms.lse + index),
+        minus_delta(terms.minus_delta + index),
+        peaks(terms.has_coarse(index) ? terms.peak + index : nullptr) {}
+
+  // The last term is what the sum of dP starts from. Dropout must have dP alone, so then that is 0.
+  template <bool kTransposed, int N>
+  TILEWISE_DEVICE void read(const Problem& p, float (&lses)[N], float (&dp)[N]) const {
+    for_each_row_term<kTransposed, N>(lse, [&](int i, float x) { lses[i] = x; });
+    TILEWISE_UNROLL
+    for (int i = 0; i < N; ++i) dp[i] = 0;
+    if (!p.dropout.active) for_each_row_term<kTransposed, N>(minus_delta, [&](int i, float x) { dp[i] = x; });
+  }
 };
 
 TILEWISE_INLINE bool changes_scores(const Problem& p) { return p.softcap != 0 || p.alibi_slopes || p.bias || p.mask; }
 
-// Turns `s` from q . k into P, and `dp` from dP - delta into the gradient of the scaled q . k. A hidden pair gets zero
-// in both, whatever they held. Calls use(i, x) with the gradient x of each final score, which is that of the bias.
+// Everything that happens to a score after the softcap.
+template <class T, int N, bool kTransposed>
+TILEWISE_DEVICE void add_and_hide(float (&s)[N], const Problem& p, const Band& band, int64_t q_offset,
+                                  const Strip<kTransposed>& strip) {
+  if (p.alibi_slopes) add_alibi(s, p, strip.batch, strip.head, q_offset, strip.at);
+  if (std::is_same_v<T, float> && p.bias && p.bias.dtype != TILEWISE_FLOAT32) {  // see formats.cuh
+    for_each_entry<uint16_t, N>(p.bias, strip.batch, strip.head, band, strip.at, [&](int i, uint16_t bits) {
+      const float bias = (p.bias.dtype == TILEWISE_FLOAT16 ? unpack<Half>(bits) : unpack<BFloat16>(bits)).x;
+      s[i] = bias == -INFINITY ? -INFINITY : s[i] + bias;
+    });
+  } else if (p.bias) {
+    add_bias<T>(s, p, strip.batch, strip.head, band, strip.at);
+  }
+  if (p.mask) hide_by_mask(s, p, strip.batch, strip.head, band, strip.at);
+  if (strip.across_blocks) hide_by_block_mask(s, p, strip.batch, strip.head, band, strip.at);
+  if (strip.at_edge && p.range_count) KeyRanges{p, band, strip.batch, strip.q_begin}.hide(s, strip.at);
+  if (strip.at_edge && !p.range_count) band.hide(s, strip.at);
+}
+
+// Takes dP back through dropout, and subtracts delta. Bit i of the result says whether element i is kept.
+template <int N, bool kTransposed>
+TILEWISE_DEVICE uint32_t undo_dropout(float (&dp)[N], const Problem& p, const Strip<kTransposed>& strip,
+                                      const StripTerms& terms) {
+  static_assert(N <= 32);
+  uint32_t kept = 0;
+  const auto use = [&](int i, bool is_kept) {
+    dp[i] = is_kept ? dp[i] : 0;
+    if (is_kept) kept |= 1u << i;
+  };
+  const DropoutHead head = DropoutHead::of(p.dropout, opaque(strip.batch), strip.head);
+  if constexpr (kTransposed) {
+    for_each_transposed_draw<N>(head, strip.at, p.dropout.threshold, use);
+  } else {
+    for_each_draw<N>({head.row(strip.at.query), head.row(strip.at.query + 8)}, strip.at.key, p.dropout.threshold, use);
+  }
+  for_each_row_term<kTransposed, N>(terms.minus_delta, [&](int i, float x) { dp[i] = fmaf(dp[i], p.dropout.gain, x); });
+  return kept;
+}
+
+// What `recompute` does apart from dropout. Here `dp` is dP - delta.
 template <class T, int N, bool kTransposed, class Use>
-TILEWISE_DEVICE void recompute(float (&s)[N], float (&dp)[N], const float (&lse)[N], const Problem& p, const Band& band,
-                               int64_t q_offset, const Strip<kTransposed>& strip, Use use) {
-  if (!changes_scores(p) && !strip.at_edge && !strip.across_blocks && !strip.peaks) {
+TILEWISE_DEVICE void weigh(float (&s)[N], float (&dp)[N], const float (&lse)[N], const Problem& p, const Band& band,
+                           int64_t q_offset, const Strip<kTransposed>& strip, const float* peaks, Use use) {
+  if (!changes_scores(p) && !strip.at_edge && !strip.across_blocks && !peaks) {
     TILEWISE_UNROLL
     for (int i = 0; i < N; ++i) {
       s[i] = weight_from_log2(fmaf(s[i], p.scale, -lse[i]) * kLog2e);
@@ -64,18 +122,28 @@ TILEWISE_DEVICE void recompute(float (&s)[N], float (&dp)[N], const float (&lse)
   const float per_cap = inverse_cap(p);
   TILEWISE_UNROLL
   for (int i = 0; i < N; ++i) slope[i] = cap_slope(s[i], per_cap);
-  if (p.alibi_slopes) add_alibi(s, p, strip.batch, strip.head, q_offset, strip.at);
-  if (p.bias) add_bias<T>(s, p, strip.batch, strip.head, band, strip.at);
-  if (p.mask) hide_by_mask(s, p, strip.batch, strip.head, band, strip.at);
-  if (strip.across_blocks) hide_by_block_mask(s, p, strip.batch, strip.head, band, strip.at);
-  if (strip.at_edge) band.hide(s, strip.at);
-  if (strip.peaks) subtract_peaks<kTransposed>(s, strip.peaks);
+  add_and_hide<T>(s, p, band, q_offset, strip);
+  if (peaks) subtract_peaks<kTransposed>(s, peaks);
   TILEWISE_UNROLL
   for (int i = 0; i < N; ++i) {
     const bool hidden = s[i] == -INFINITY;
     s[i] = hidden ? 0 : weight_from_log2((s[i] - lse[i]) * kLog2e);
     use(i, hidden ? 0 : s[i] * dp[i]);
     dp[i] = hidden ? 0 : s[i] * dp[i] * slope[i];
+  }
+}
+
+// Turns `s` from q . k into the weights that dropout keeps, without its gain. Turns `dp`, which StripTerms::read has
+// started, into the gradient of the scaled q . k. A hidden pair gets zero in both, whatever they held. Calls use(i, x)
+// with the gradient x of each final score, which is that of the bias.
+template <class T, int N, bool kTransposed, class Use>
+TILEWISE_DEVICE void recompute(float (&s)[N], float (&dp)[N], const float (&lse)[N], const Problem& p, const Band& band,
+                               int64_t q_offset, const Strip<kTransposed>& strip, const StripTerms& terms, Use use) {
+  const uint32_t kept = p.dropout.active ? undo_dropout(dp, p, strip, terms) : 0;
+  weigh<T>(s, dp, lse, p, band, q_offset, strip, terms.peaks, use);
+  if (p.dropout.active) {
+    TILEWISE_UNROLL
+    for (int i = 0; i < N; ++i) s[i] = kept >> i & 1 ? s[i] : 0;
   }
 }
 

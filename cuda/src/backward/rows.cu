@@ -115,15 +115,18 @@ __global__ void __launch_bounds__(kRowTile, 4) prepare_kernel(const __grid_const
   const Slot slot = RowTiling::find(p, tile.slot);
   const Sequence s = p.sequence(slot.batch);
   const int64_t query = int64_t{slot.tile} * kRowTile + threadIdx.x, row = s.q_begin + query;
-  const T *dout = p.dout.at<const T>(slot.batch, head, row), *out = p.out.at<const T>(slot.batch, head, row);
 
   float lse = -INFINITY, minus_delta = 0;
   if (query < s.queries) {
     lse = *p.lse.at<const float>(slot.batch, head, row);
     if (p.dlse) minus_delta = *p.dlse.at<const float>(slot.batch, head, row);
-    if (!a.chunked) minus_delta -= strided_dot(p, dout, out);
   }
-  if (a.chunked) minus_delta -= chunked_dot(p, dout, out, clamp<int64_t>(s.queries - query + lane_index(), 0, 32));
+  minus_delta -= for_stored_type<T>(p.out.dtype, [&](auto element) {
+    using Out = const decltype(element);
+    Out *dout = p.dout.at<Out>(slot.batch, head, row), *out = p.out.at<Out>(slot.batch, head, row);
+    if (a.chunked) return chunked_dot(p, dout, out, clamp<int64_t>(s.queries - query + lane_index(), 0, 32));
+    return query < s.queries ? strided_dot(p, dout, out) : 0;
+  });
   write_terms(a, tile, threadIdx.x, 0, lse, minus_delta);
 
   float4* zeroed = reinterpret_cast<float4*>(a.sums.rows + int64_t{tile.number} * kRowTile * a.sums.columns);
@@ -166,10 +169,14 @@ __global__ void sum_kernel(const float* terms, Axes axes, View to) {
 
 void prepare_rows(const Problem& p, const RowTerms& terms, Sums sums, cudaStream_t stream) {
   if (terms.size(p) > 0) {
+    const bool chunked = for_dtype(p.out.dtype, [&](auto element) {
+      using Out = decltype(element);
+      return sm80::row_format<Out>(p.dout, p.dv).chunked && sm80::row_format<Out>(p.out, p.dv).chunked;
+    });
     for_dtype(p.arithmetic, [&](auto element) {
       using T = decltype(element);
-      const bool chunked = sm80::row_format<T>(p.dout, p.dv).chunked && sm80::row_format<T>(p.out, p.dv).chunked;
-      const PrepareArguments arguments{p, terms, sums, Matrix::of<T>(p.q, p.d), Matrix::of<T>(p.k, p.d), chunked};
+      const Matrix q = Matrix::scaled<T>(p.q, p.d, p.q_scale), k = Matrix::scaled<T>(p.k, p.d, p.k_scale);
+      const PrepareArguments arguments{p, terms, sums, q, k, chunked};
       launch<Start::kEarly>(prepare_kernel<T>, terms.size(p) / kRowTile, kRowTile, 0, stream, arguments);
     });
   } else if (sums.counters) {

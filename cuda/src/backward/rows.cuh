@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include "backward/formats.cuh"
 #include "backward/passes.cuh"
 #include "common/scratch.h"
 
@@ -81,18 +82,5 @@ void sum_over_broadcast_axes(const float* terms, const int64_t (&extent)[3], con
 
 // Null if the lengths and the numbers of tiles fit the kernels' 32-bit counters, and otherwise the limit.
 const char* size_obstacle(const Problem& p);
-
-// Writes to a tensor whose dtype is known only at run time.
-TILEWISE_DEVICE void store_rounded(const View& to, int64_t offset, float value) {
-  if (to.dtype == TILEWISE_FLOAT32) {
-    static_cast<float*>(to.data)[offset] = value;
-  } else if (to.dtype == TILEWISE_FLOAT16) {
-    static_cast<Half*>(to.data)[offset] = from_float<Half>(value);
-  } else if (to.dtype == TILEWISE_BFLOAT16) {
-    static_cast<BFloat16*>(to.data)[offset] = from_float<BFloat16>(value);
-  } else {
-    __trap();
-  }
-}
 
 }  // namespace tilewise::cuda::gradient

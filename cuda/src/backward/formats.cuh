@@ -1,0 +1,47 @@
+// Tensors that have a scale, or are not stored in the format of the arithmetic.
+//
+// A call with any such tensor is computed in float32, which holds every code times its scale, and every dout. So only
+// the float32 kernels convert, as they move their tiles.
+#pragma once
+
+#include "common/dtypes.cuh"
+
+namespace tilewise::cuda::gradient {
+
+inline Problem in_common_format(Problem p) {
+  if (p.q_scale || p.k_scale || p.v_scale || p.out.dtype != p.arithmetic) p.arithmetic = TILEWISE_FLOAT32;
+  return p;
+}
+
+TILEWISE_INLINE Scale no_scale() { return {{}, kMaxHeadDim, 1}; }
+
+TILEWISE_DEVICE float scale_at(const Scale& scale, int64_t batch, int64_t head, int64_t row, unsigned column) {
+  return scale.runs ? *scale.runs.at<const float>(batch, head, row, column / scale.span) : scale.number;
+}
+
+// Calls body with a value of the element type of a tensor that a kernel for T is given.
+template <class T, class Body>
+TILEWISE_DEVICE auto for_stored_type(tilewise_dtype dtype, Body body) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (dtype == TILEWISE_FLOAT16) return body(Half{});
+    if (dtype == TILEWISE_BFLOAT16) return body(BFloat16{});
+  }
+  return body(T{});
+}
+
+// Writes to a tensor whose dtype is known only at run time.
+TILEWISE_DEVICE void store_rounded(const View& to, int64_t offset, float value) {
+  for_stored_type<float>(to.dtype, [&](auto element) {
+    using Stored = decltype(element);
+    static_cast<Stored*>(to.data)[offset] = from_float<Stored>(value);
+  });
+}
+
+// Writes the gradient of a code, given that of the code times its scale. The scale of an unused key may be NaN.
+TILEWISE_DEVICE void store_scaled(const View& to, const Scale& scale, int64_t batch, int64_t head, int64_t row,
+                                  int column, float gradient) {
+  if (gradient != 0) gradient *= scale_at(scale, batch, head, row, column);
+  store_rounded(to, to.offset(batch, head, row, column), gradient);
+}
+
+}  // namespace tilewise::cuda::gradient
