@@ -36,10 +36,13 @@ constexpr Family kSm90Forward[] = {
 };
 
 constexpr Family kSm80Backward[] = {
-    {0, backward_sm80::obstacle, backward_sm80::workspace_size, backward_sm80::backward, backward_sm80::outruns_sm90},
+    {kEveryFeature, backward_sm80::obstacle, backward_sm80::workspace_size, backward_sm80::backward,
+     backward_sm80::outruns_sm90},
 };
 
 constexpr Family kSm90Backward[] = {
+    {kWideHeads | kKeyRanges | kDropout, backward_sm90_wide::obstacle, backward_sm90_wide::workspace_size,
+     backward_sm90_wide::backward},
     {0, backward_sm90::obstacle, backward_sm90::workspace_size, backward_sm90::backward},
 };
 

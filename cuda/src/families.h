@@ -46,6 +46,13 @@ size_t workspace_size(const Problem& problem);
 void backward(const Problem& problem, void* workspace, cudaStream_t stream);
 }  // namespace backward_sm90
 
+// The same instructions, for heads over 256 wide.
+namespace backward_sm90_wide {
+const char* obstacle(const Problem& problem);
+size_t workspace_size(const Problem& problem);
+void backward(const Problem& problem, void* workspace, cudaStream_t stream);
+}  // namespace backward_sm90_wide
+
 namespace backward_sm80 {
 const char* obstacle(const Problem& problem);
 size_t workspace_size(const Problem& problem);

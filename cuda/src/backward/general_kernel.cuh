@@ -42,7 +42,8 @@ struct Shape : Roles<kWanted> {
 };
 
 // For heads that are too wide for that. A block forms a slice of the columns of one gradient, which blockIdx.y picks.
-// It keeps no own tile: the operands of S and dP are read anew in each step, and only that slice of a streamed tile stays.
+// It keeps no own tile: the operands of S and dP are read anew in each step, and only that slice of a streamed tile
+// stays.
 template <class Element, Gradients kWanted>
 struct SlicedShape : Roles<kWanted> {
   using T = Element;
@@ -113,7 +114,8 @@ class Block {
     return {walk_.batch, static_cast<int>(walk_.own_head / a_.parts), first, walk_.own_rows()};
   }
   TILEWISE_DEVICE Rows stream_rows(int head) const {
-    return {walk_.batch, head, S::kKeysOwn ? walk_.query + walk_.q_begin : walk_.key + walk_.k_begin, walk_.stream_rows()};
+    return {walk_.batch, head, S::kKeysOwn ? walk_.query + walk_.q_begin : walk_.key + walk_.k_begin,
+            walk_.stream_rows()};
   }
 
   TILEWISE_DEVICE void sweep_head(float (&bias_sums)[2]) {
@@ -133,7 +135,8 @@ class Block {
         });
       }
     } else {
-      // Each turn starts to load one tile and works on the one before it, or on the same one if there is a single stage.
+      // Each turn starts to load one tile and works on the one before it, or on the same one if there is a single
+      // stage.
       Tiles loaded = walk_;
       bool pending = false;
       for (int stage = 0;; stage = (stage + 1) % S::kStages) {
@@ -184,7 +187,8 @@ class Block {
   }
 
   // Goes through the own tile, where each warp reads only its own rows, so that global memory sees whole lines.
-  TILEWISE_DEVICE void write(float (&gradient)[1][S::kColumns / 2], float factor, OwnTile tile, const Matrix& to) const {
+  TILEWISE_DEVICE void write(float (&gradient)[1][S::kColumns / 2], float factor, OwnTile tile,
+                             const Matrix& to) const {
     const int64_t row = own_rows().first;
     if (S::kKeysOwn && sizeof(T) == 2 && a_.query_parts > 1) {
       float* first = to.view.at<float>(walk_.batch, walk_.own_head, row + warp_row()) + first_column();

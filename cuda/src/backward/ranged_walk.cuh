@@ -36,10 +36,12 @@ struct RangedWalk : Walk<kKeysOwn, kOwn, kStream> {
   template <int kCount>
   TILEWISE_DEVICE Strip<kKeysOwn> strip(const Problem& p, const RangeTable& table, int own, int streamed) const {
     const int first_query = query + (kKeysOwn ? streamed : own), first_key = key + (kKeysOwn ? own : streamed);
-    const bool covered = p.range_count ? sight(p, table, 0).all
-                                       : band.covers(first_query, kKeysOwn ? kCount : 16, first_key, kKeysOwn ? 16 : kCount);
-    return {batch, head, q_begin, Place<kKeysOwn>::in_warp(first_query, first_key), !covered,
-            p.block_mask && !this->in_one_block(p)};
+    const bool covered = p.range_count
+                             ? sight(p, table, 0).all
+                             : band.covers(first_query, kKeysOwn ? kCount : 16, first_key, kKeysOwn ? 16 : kCount);
+    return {batch,    head,
+            q_begin,  Place<kKeysOwn>::in_warp(first_query, first_key),
+            !covered, p.block_mask && !this->in_one_block(p)};
   }
 
  private:

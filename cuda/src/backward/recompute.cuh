@@ -46,13 +46,14 @@ struct Strip {
 
 // The RowTerms of a fragment, from that of the thread's first query on.
 struct StripTerms {
-  const float *lse, *minus_delta;
-  const float* peaks;  // null if no row is coarse
+  const float *lse, *minus_delta, *peak;
+  int coarse;
 
   TILEWISE_DEVICE StripTerms(const RowTerms& terms, int64_t index)
       : lse(terms.lse + index),
         minus_delta(terms.minus_delta + index),
-        peaks(terms.has_coarse(index) ? terms.peak + index : nullptr) {}
+        peak(terms.peak + index),
+        coarse(terms.coarse[uint64_t(index) / kRowTile].raised) {}
 
   // The last term is what the sum of dP starts from. Dropout must have dP alone, so then that is 0.
   template <bool kTransposed, int N>
@@ -108,8 +109,8 @@ TILEWISE_DEVICE uint32_t undo_dropout(float (&dp)[N], const Problem& p, const St
 // What `recompute` does apart from dropout. Here `dp` is dP - delta.
 template <class T, int N, bool kTransposed, class Use>
 TILEWISE_DEVICE void weigh(float (&s)[N], float (&dp)[N], const float (&lse)[N], const Problem& p, const Band& band,
-                           int64_t q_offset, const Strip<kTransposed>& strip, const float* peaks, Use use) {
-  if (!changes_scores(p) && !strip.at_edge && !strip.across_blocks && !peaks) {
+                           int64_t q_offset, const Strip<kTransposed>& strip, const StripTerms& terms, Use use) {
+  if (!changes_scores(p) && !strip.at_edge && !strip.across_blocks && !terms.coarse) {
     TILEWISE_UNROLL
     for (int i = 0; i < N; ++i) {
       s[i] = weight_from_log2(fmaf(s[i], p.scale, -lse[i]) * kLog2e);
@@ -123,7 +124,7 @@ TILEWISE_DEVICE void weigh(float (&s)[N], float (&dp)[N], const float (&lse)[N],
   TILEWISE_UNROLL
   for (int i = 0; i < N; ++i) slope[i] = cap_slope(s[i], per_cap);
   add_and_hide<T>(s, p, band, q_offset, strip);
-  if (peaks) subtract_peaks<kTransposed>(s, peaks);
+  if (terms.coarse) subtract_peaks<kTransposed>(s, terms.peak);
   TILEWISE_UNROLL
   for (int i = 0; i < N; ++i) {
     const bool hidden = s[i] == -INFINITY;
@@ -140,7 +141,7 @@ template <class T, int N, bool kTransposed, class Use>
 TILEWISE_DEVICE void recompute(float (&s)[N], float (&dp)[N], const float (&lse)[N], const Problem& p, const Band& band,
                                int64_t q_offset, const Strip<kTransposed>& strip, const StripTerms& terms, Use use) {
   const uint32_t kept = p.dropout.active ? undo_dropout(dp, p, strip, terms) : 0;
-  weigh<T>(s, dp, lse, p, band, q_offset, strip, terms.peaks, use);
+  weigh<T>(s, dp, lse, p, band, q_offset, strip, terms, use);
   if (p.dropout.active) {
     TILEWISE_UNROLL
     for (int i = 0; i < N; ++i) s[i] = kept >> i & 1 ? s[i] : 0;

@@ -1,0 +1,53 @@
+// What the warps of the Hopper backward kernel for wide heads agree on. See ../passes.cuh for the terms.
+//
+// One gradient of 64 rows and 512 columns fills half the registers, and the two own operands fill more than half of
+// shared memory. So a block forms one gradient of one own tile, and the other side streams through a ring of single
+// panels. In each step, the panels of one streamed operand *pass*, and those that the gradient multiplies are *held*.
+//
+//   gradient   passing             held
+//   dQ, dK     second, for dP      first, for S and the gradient
+//   dV         first, for S        second, for the gradient
+#pragma once
+
+#include "backward/ranged_walk.cuh"
+#include "common/wgmma_sm90.cuh"
+
+namespace tilewise::cuda::gradient::wide {
+
+constexpr int kConsumers = 2, kConsumerWarps = 4 * kConsumers, kThreads = (1 + kConsumers) * kWarpgroup;
+constexpr int kRows = 64;  // of an own tile and of a streamed one
+constexpr int kWidest = 512, kPanels = kWidest / kPanelColumns, kPanelBytes = kRows * kPanelRowBytes;
+
+template <class Element, Gradients kWanted>
+struct Shape : Roles<kWanted> {
+  using T = Element;
+  using Tiles = RangedWalk<Roles<kWanted>::kKeysOwn, kRows, kRows>;
+  static constexpr int kOwnOperands = Roles<kWanted>::kFirst ? 2 : 1, kStages = 27 - kOwnOperands * kPanels;
+};
+
+// The queries or the keys.
+struct Side {
+  CUtensorMap first, second;
+  Problem problem;  // for the blocks that own this side
+  unsigned parts, query_parts;
+  unsigned slots, blocks;  // the own tiles of one head, and of all
+};
+
+struct Arguments {
+  Side queries, keys;
+  RowTerms terms;
+  RangeTable ranges;
+};
+
+template <class S>
+struct Shared {
+  alignas(1024) char own[S::kOwnOperands][kPanels][kPanelBytes];
+  char streamed[S::kStages][1][kPanelBytes];
+  uint4 terms[kRows / 16][kWarpgroup];  // P or dS, as the threads hold it for each step of the next product
+  Ring<S::kStages> ring;
+  Barrier own_landed;
+};
+
+TILEWISE_DEVICE int panels_of(int columns) { return ceil_div(unsigned(columns), kPanelColumns); }
+
+}  // namespace tilewise::cuda::gradient::wide
