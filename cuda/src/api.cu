@@ -32,6 +32,7 @@ constexpr Family kSm80Forward[] = {
 };
 
 constexpr Family kSm90Forward[] = {
+    {kWideHeads | kQv | kKeyIndices, sm90_wide::obstacle, sm90_wide::workspace_size, sm90_wide::forward},
     {0, sm90::obstacle, sm90::workspace_size, sm90::forward},
 };
 

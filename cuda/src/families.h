@@ -24,6 +24,13 @@ void forward(const Problem& problem, void* workspace, cudaStream_t stream);
 bool balances_better(const Problem& problem);  // true for a large serving batch, however few its queries are
 }  // namespace sm90
 
+// The same for latent attention, also over listed keys, and for heads of up to 512.
+namespace sm90_wide {
+const char* obstacle(const Problem& problem);
+size_t workspace_size(const Problem& problem);
+void forward(const Problem& problem, void* workspace, cudaStream_t stream);
+}  // namespace sm90_wide
+
 // mma.sync and cp.async; every dtype.
 namespace sm80 {
 const char* obstacle(const Problem& problem);
