@@ -28,7 +28,7 @@ struct Family {
 // In each list, the first family that takes a problem is the fastest. The last is the most general.
 constexpr Family kSm80Forward[] = {
     {0, decode::obstacle, decode::workspace_size, decode::forward, decode::outruns_sm90},
-    {0, sm80::obstacle, sm80::workspace_size, sm80::forward, sm80::outruns_sm90},
+    {kEveryFeature, sm80::obstacle, sm80::workspace_size, sm80::forward, sm80::outruns_sm90},
 };
 
 constexpr Family kSm90Forward[] = {

@@ -51,7 +51,7 @@ class Tensors {
   }
 
  private:
-  static constexpr int kBytes[] = {0, 4, 2, 2, 1, 4, 8};
+  static constexpr int kBytes[] = {0, 4, 2, 2, 1, 4, 8, 1, 1};
   std::vector<std::unique_ptr<void, cudaError_t (*)(void*)>> owned_;
 };
 
@@ -178,6 +178,45 @@ void run_serving(const char* path, int32_t dtype, int64_t d) {
   record(tilewise_cuda_attention(&a, &error), error);
 }
 
+// Each tensor ends where its last row does, whatever the width of the copies. The indices and ranges are wild.
+void run_narrow_cache(const char* path, int32_t dtype, int32_t codes, Sizes n, Kind kind, int64_t groups, bool listed) {
+  Tensors t;
+  tilewise_error error;
+  tilewise_attention_args a = forward_call(t, dtype, n, kind);
+  a.path = path;
+  std::vector<int64_t> shape(a.k.shape, a.k.shape + a.k.rank);
+  a.k = t.filled(codes, shape);
+  a.v = t.like(a.k);
+  shape.back() = groups;
+  a.k_scales = t.filled(TILEWISE_FLOAT32, shape);
+  a.v_scales = t.like(a.k_scales);
+  if (listed) {
+    const auto wild = [&](const std::vector<int64_t>& sizes) {
+      const int64_t choices[] = {-kWild, kWild, -1, 69, 0, n.nk - 1, n.nk};
+      int64_t count = 1;
+      for (const int64_t size : sizes) count *= size;
+      std::vector<int64_t> values(count);
+      for (int64_t i = 0; i < count; ++i) values[i] = choices[i % 7];
+      return t.indices(sizes, values);
+    };
+    const bool packed = a.q.rank == 3;
+    a.key_indices = packed ? wild({n.nq + 1, 1, 270}) : wild({kBatch, 1, n.nq, 270});
+    a.key_ranges = packed ? wild({n.nq + 1, 3, 2}) : wild({1, n.nq, 3, 2});
+    a.qv = t.like(a.out);
+  }
+  record(tilewise_cuda_attention(&a, &error), error);
+}
+
+void run_narrow_caches(const char* path, int32_t dtype) {
+  for (const Kind kind : {kEveryOption, kPaged, kBadPacked}) {
+    for (const Sizes sizes : {Sizes{1, 300, 64}, {2, 1300, 128}, {1, 70, 256}, {40, 131, 96}})
+      run_narrow_cache(path, dtype, TILEWISE_INT8, sizes, kind, sizes.d / 32, false);
+    run_narrow_cache(path, dtype, TILEWISE_FLOAT8_E4M3FN, {3, 70, 37}, kind, 1, false);
+    run_narrow_cache(path, dtype, TILEWISE_FLOAT8_E4M3FN, {3, 300, 264}, kind, 66, false);
+    run_narrow_cache(path, dtype, TILEWISE_INT8, {3, 131, 40}, kind, 1, true);
+  }
+}
+
 // A reset makes the driver forget that a kernel may have much shared memory. These calls need no workspace.
 void run_around_reset() {
   for (int round = 0; round < 2; ++round, require(cudaDeviceReset())) {
@@ -226,6 +265,7 @@ int main(int argc, char** argv) {
     for (const Sizes sizes : {Sizes{1, 701, 128}, {260, 448, 64}, {131, 451, 128}, {70, 451, 256}})
       run_masks(path, dtype, sizes);
     for (const int64_t d : {64, 128}) run_serving(path, dtype, d);
+    if (std::strcmp(path, "cuda:sm90") != 0) run_narrow_caches(path, dtype);
     run_merge(dtype);
   }
   std::printf("%d calls ran, and %d were outside their path's limits\n", ran, refused);

@@ -1,5 +1,6 @@
 // The shapes for few queries, where reading K and V is all that takes time.
 #include "families.h"
+#include "sm80/direct.cuh"
 #include "sm80/launch.cuh"
 
 namespace tilewise::cuda::decode {
@@ -8,12 +9,8 @@ namespace {
 constexpr int kTileBytes = 16384;
 
 template <class T, int kWidth, int kWarps>
-using Flat = sm80::Shape<T, kWidth, kWarps, 1, kTileBytes / (kWidth * sizeof(T)), 3, sm80::Bound::kMemory>;
-
-// The rows that share a KV head. Packed sequences are judged by their mean.
-int64_t bundle_rows(const Problem& p) {
-  return (p.cu_seqlens_q ? ceil_div(p.nq, p.batch) : p.nq) * sm80::bundle_heads(p);
-}
+using Flat =
+    sm80::Shape<sm80::Direct, T, kWidth, kWarps, 1, kTileBytes / (kWidth * sizeof(T)), 3, sm80::Bound::kMemory>;
 
 // Elsewhere, 64 rows keep the tensor cores as busy as the shapes for many queries do.
 bool has_four_warp_shape(const Problem& p) { return p.arithmetic != TILEWISE_FLOAT32 && std::max(p.d, p.dv) <= 128; }
@@ -23,7 +20,7 @@ sm80::Kernel kernel_for(const Problem& p) {
   return for_dtype(p.arithmetic, [&](auto element) {
     using T = decltype(element);
     if constexpr (sizeof(T) == 2) {
-      if (bundle_rows(p) > 16 && has_four_warp_shape(p))
+      if (sm80::bundle_rows(p) > 16 && has_four_warp_shape(p))
         return sm80::first_that_fits<Flat<T, 64, 4>, Flat<T, 128, 4>>(p);
     }
     return sm80::first_that_fits<Flat<T, 64, 1>, Flat<T, 128, 1>, Flat<T, kWidestHead, 1>>(p);
@@ -42,7 +39,7 @@ sm80::Kernel choose(const Problem& p) {
 }  // namespace
 
 const char* obstacle(const Problem& p) {
-  return bundle_rows(p) > (has_four_warp_shape(p) ? 64 : 32) ? "it takes only a few queries" : sm80::obstacle(p);
+  return sm80::bundle_rows(p) > (has_four_warp_shape(p) ? 64 : 32) ? "it takes only a few queries" : sm80::obstacle(p);
 }
 
 // Short pages, which are usual when decoding, slow the copy engine of sm90.

@@ -13,12 +13,14 @@ using namespace decode;
 
 constexpr int kMostWarps = sm80::kMostParts / kPartsAtOnce;
 
+constexpr int kColumns = 256;
+
 struct Joined {
   float m, total;
-  float4 acc[kWidestHead / 4];
+  float4 acc[kColumns / 4];
 };
 
-// A block joins one row: first within each warp, and then across them.
+// A block joins up to kColumns of one row: first within each warp, and then across them.
 template <class T>
 __global__ void __launch_bounds__(32 * kMostWarps)
     join_kernel(const __grid_constant__ Problem p, const sm80::Plan plan, float* workspace) {
@@ -27,17 +29,18 @@ __global__ void __launch_bounds__(32 * kMostWarps)
   const unsigned row = blockIdx.x, nq = p.nq, heads = p.q_heads;
   const unsigned batch = row / nq / heads, head = row / nq % heads, query = row % nq;
   const int64_t part = int64_t{row} * plan.parts + warp * kPartsAtOnce;
+  const int first = blockIdx.y * kColumns;
   wait_for_earlier_kernels();
   let_next_kernel_start();
-  for (int column = 4 * lane_index(); column < plan.width; column += 4 * 32) {
-    const FourColumns some = join_columns(plan.parts - warp * kPartsAtOnce, column,
+  for (int column = 4 * lane_index(); column < min(plan.width - first, kColumns); column += 4 * 32) {
+    const FourColumns some = join_columns(plan.parts - warp * kPartsAtOnce, first + column,
                                           [&](int i) { return in_workspace(workspace, plan, part + i); });
     joined[warp].acc[column / 4] = some.acc;
     if (column == 0) joined[warp].m = some.m, joined[warp].total = some.total;
   }
   __syncthreads();
 
-  for (int column = threadIdx.x; column < p.dv; column += blockDim.x) {
+  for (int column = threadIdx.x; column < min(p.dv - first, kColumns); column += blockDim.x) {
     float m = -INFINITY, total = 0, acc = 0;
     for (int w = 0; w < warps; ++w) m = fmaxf(m, joined[w].m);
     for (int w = 0; w < warps; ++w) {
@@ -45,8 +48,8 @@ __global__ void __launch_bounds__(32 * kMostWarps)
       total += weight * joined[w].total;
       acc += weight * reinterpret_cast<const float*>(joined[w].acc)[column];
     }
-    *p.out.at<T>(batch, head, query, column) = from_float<T>(mean(acc, total));
-    if (column == 0 && p.lse) *p.lse.at<float>(batch, head, query) = m + logf(total);
+    *p.out.at<T>(batch, head, query, first + column) = from_float<T>(mean(acc, total));
+    if (first + column == 0 && p.lse) *p.lse.at<float>(batch, head, query) = m + logf(total);
   }
 }
 
@@ -74,7 +77,8 @@ __global__ void merge_kernel(const MergeProblem p) {
 void decode::join_parts(const Problem& p, const sm80::Plan& plan, float* workspace, cudaStream_t stream) {
   const auto kernel = for_dtype(p.out.dtype, [](auto element) { return join_kernel<decltype(element)>; });
   const int warps = ceil_div(plan.parts, kPartsAtOnce);
-  launch<Start::kEarly>(kernel, dim3(plan.rows), 32 * warps, warps * sizeof(Joined), stream, p, plan, workspace);
+  const dim3 grid(plan.rows, ceil_div(p.dv, kColumns));
+  launch<Start::kEarly>(kernel, grid, 32 * warps, warps * sizeof(Joined), stream, p, plan, workspace);
 }
 
 void merge(const MergeProblem& p, cudaStream_t stream) {

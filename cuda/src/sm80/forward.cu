@@ -1,12 +1,12 @@
-// The shapes for many queries: four warps, with as many rows and keys as their registers and shared memory hold.
-#include "families.h"
+// The shapes for plain calls with many queries: four warps, with as many rows and keys as they can hold.
+#include "sm80/direct.cuh"
 #include "sm80/launch.cuh"
 
 namespace tilewise::cuda::sm80 {
 namespace {
 
 template <class T, int kWidth, int kStrips, int kKeys, int kBlocks = 2>
-using Tall = Shape<T, kWidth, 4, kStrips, kKeys, kBlocks, Bound::kArithmetic>;
+using Tall = Shape<Direct, T, kWidth, 4, kStrips, kKeys, kBlocks, Bound::kArithmetic>;
 
 template <class T>
 Kernel kernel_for(const Problem& p) {
@@ -19,16 +19,10 @@ Kernel kernel_for(const Problem& p) {
   }
 }
 
-Kernel choose(const Problem& p) {
-  return for_dtype(p.arithmetic, [&](auto element) { return kernel_for<decltype(element)>(p); });
-}
-
 }  // namespace
 
-bool outruns_sm90(const Problem& p) { return !sm90::balances_better(p) && outruns_sm90(p, choose(p).size); }
-
-size_t workspace_size(const Problem& p) { return choose(p).workspace_size(p); }
-
-void forward(const Problem& p, void* workspace, cudaStream_t stream) { choose(p).run(p, workspace, stream); }
+Kernel direct_kernel(const Problem& p) {
+  return for_dtype(p.arithmetic, [&](auto element) { return kernel_for<decltype(element)>(p); });
+}
 
 }  // namespace tilewise::cuda::sm80

@@ -14,11 +14,13 @@ constexpr int kReservedShared = 1024;  // by the driver, for each block
 constexpr int64_t kMostWorkspace = 24 << 20;
 
 // The most keys that one tile of rows can see.
-int64_t widest_span(const Problem& p, const BlockSize& size) { return std::min(p.nk, p.left + p.right + size.rows); }
+int64_t widest_span(const Problem& p, const BlockSize& size) {
+  return p.has_key_indices ? p.index_count : std::min(p.nk, p.left + p.right + size.rows);
+}
 
 // This depends on the arguments and the GPU model alone, so the same call always sums in the same order.
 int count_parts(const Problem& p, const Plan& plan, const BlockSize& size, const Device& device) {
-  const int64_t blocks = int64_t{plan.tiles} * plan.units, span = widest_span(p, size);
+  const int64_t blocks = plan.blocks(), span = widest_span(p, size);
   const int resident =
       std::min(size.per_multiprocessor, device.shared_per_multiprocessor / (size.shared_bytes + kReservedShared));
   const int64_t wave = int64_t{resident} * device.multiprocessors;
@@ -33,7 +35,7 @@ int count_parts(const Problem& p, const Plan& plan, const BlockSize& size, const
   const bool uneven = p.kv_lens || p.cu_seqlens_k || blocks > wave;
   if (uneven) parts = std::max(parts, std::min(8 * wave / blocks, span / (128 * size.rows)));
 
-  const int64_t part_bytes = plan.rows * (size.width + 2) * int64_t{sizeof(float)};
+  const int64_t part_bytes = plan.rows * (plan.width + 2) * int64_t{sizeof(float)};
   return static_cast<int>(clamp<int64_t>(std::min(parts, kMostWorkspace / part_bytes), 1, kMostParts));
 }
 
@@ -42,9 +44,11 @@ int count_parts(const Problem& p, const Plan& plan, const BlockSize& size, const
 const char* obstacle(const Problem& p) {
   if (p.tuning.tile_rows || p.tuning.tile_keys) return "only cuda:sm90 has a choice of tile sizes";
   if (p.nq > kMaxLength || p.nk > kMaxLength) return "it takes at most 2^29 queries and 2^29 keys";
-  // A block has at least 16 rows, and each sequence may end in a ragged one.
-  const double blocks = double(p.q_heads) * (p.batch + double(p.cu_seqlens_q ? 1 : p.batch) * (p.nq / 16));
-  return blocks > INT_MAX ? "it takes at most 2^31 tiles of 16 queries" : nullptr;
+  if (p.index_count > kMaxLength) return "it takes at most 2^29 indices for each query";
+  // A block has at least 16 rows, and each sequence may end in a ragged one. A slice has at least 128 columns.
+  const double tiles = p.batch + double(p.cu_seqlens_q ? 1 : p.batch) * (p.has_key_indices ? p.nq : p.nq / 16);
+  const double blocks = tiles * p.q_heads * ceil_div(p.dv, 128);
+  return blocks > INT_MAX ? "it takes at most 2^31 tiles of 16 queries, or of one with key_indices" : nullptr;
 }
 
 int bundle_heads(const Problem& p) {
@@ -52,19 +56,23 @@ int bundle_heads(const Problem& p) {
   return blocks_differ || p.group > kMaxLength / std::max<int64_t>(p.nq, 1) ? 1 : static_cast<int>(p.group);
 }
 
+int64_t bundle_rows(const Problem& p) { return (p.cu_seqlens_q ? ceil_div(p.nq, p.batch) : p.nq) * bundle_heads(p); }
+
 Plan make_plan(const Problem& p, const BlockSize& size) {
   const Device device = current_device();
   const int64_t sequences = p.cu_seqlens_q ? 1 : p.batch;
   Plan plan{};
   plan.bundle_heads = bundle_heads(p);
   plan.bundles = static_cast<int>(p.q_heads / plan.bundle_heads);
-  const int64_t rows = p.nq * plan.bundle_heads;
+  plan.query_tiles = p.has_key_indices ? ceil_div(plan.bundle_heads, size.rows) : 0;
+  plan.slices = ceil_div(p.dv, size.width);
+  const int64_t rows = p.nq * (p.has_key_indices ? plan.query_tiles * size.rows : plan.bundle_heads);
   plan.tiles = static_cast<int>(p.cu_seqlens_q ? slot_count(rows, p.batch, size.rows) : ceil_div(rows, size.rows));
   plan.units = static_cast<int>(sequences * plan.bundles);
   const int64_t unit_bytes = p.nk * (p.d * element_size(p.k.dtype) + p.dv * element_size(p.v.dtype));
   plan.units_together =
       plan.tiles == 1 ? plan.units : clamp<int64_t>(device.l2_bytes / 2 / (unit_bytes + 1), 1, plan.units);
-  plan.width = size.width;
+  plan.width = plan.slices * size.width;
   plan.rows = sequences * p.q_heads * p.nq;
   plan.parts = count_parts(p, plan, size, device);
   plan.in_cluster = size.has_clusters && plan.parts > 1 && plan.parts <= kLargestCluster;
@@ -80,7 +88,7 @@ bool outruns_sm90(const Problem& p, const BlockSize& size) {
   const double span = widest_span(p, size);
   const int64_t tiles_of_a_head = p.cu_seqlens_q ? slot_count(p.nq, p.batch, 128) : p.batch * ceil_div(p.nq, 128);
   const double block_time = kSlowdown * size.rows / 128 * span / plan.parts;
-  const double time = rounds(int64_t{plan.tiles} * plan.units * plan.parts) * block_time;
+  const double time = rounds(plan.blocks() * plan.parts) * block_time;
   return time + kJoinTime < rounds(tiles_of_a_head * p.q_heads) * span;
 }
 

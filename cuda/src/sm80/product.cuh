@@ -107,8 +107,10 @@ TILEWISE_DEVICE Operand<T, 4> transposed_right_operand(Tile<T, kRows, kColumns> 
   return operand<T>(words);
 }
 
-// c += a[a_row...] b^T over all the columns of both tiles, as for Q K^T. a_row is a multiple of 8.
-template <bool kMirrored = false, int kStrips, int kSize, class T, int kRowsA, int kRowsB, int kInner>
+// c += a[a_row...] b^T over all the columns of both tiles, as for Q K^T. a_row is a multiple of 8. kMayBeShort says
+// that most of those columns may be padding.
+template <bool kMirrored = false, bool kMayBeShort = false, int kStrips, int kSize, class T, int kRowsA, int kRowsB,
+          int kInner>
 TILEWISE_DEVICE void multiply_transposed(float (&c)[kStrips][kSize], Tile<T, kRowsA, kInner> a, int a_row,
                                          Tile<T, kRowsB, kInner> b) {
   TILEWISE_UNROLL
@@ -120,7 +122,8 @@ TILEWISE_DEVICE void multiply_transposed(float (&c)[kStrips][kSize], Tile<T, kRo
     for (int n = 0; n < kSize / 8; ++n) {
       const auto right = transposed_right_operand(b, 16 * n, step);
       TILEWISE_UNROLL
-      for (int s = 0; s < kStrips; ++s) multiply_step<(kInner <= 32), kMirrored>(c[s] + 8 * n, left[s], right);
+      for (int s = 0; s < kStrips; ++s)
+        multiply_step<kMayBeShort || kInner <= 32, kMirrored>(c[s] + 8 * n, left[s], right);
     }
   }
 }

@@ -22,6 +22,13 @@ TILEWISE_DEVICE void copy_async(uint32_t to, const void* from, bool present) {
   }
 }
 
+// The same for 4 or 8 bytes.
+template <int kBytes>
+TILEWISE_DEVICE void copy_few_async(uint32_t to, const void* from, bool present) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
+               "r"(present ? kBytes : 0));
+}
+
 // Closes a group of this thread's copies.
 TILEWISE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

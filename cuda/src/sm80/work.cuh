@@ -16,8 +16,12 @@ struct KeyTile {
   bool checked;  // mask, bias or block_mask changes some of it, or may
 };
 
-template <int kRows, int kKeys>
+// Only a general one has slices of out, or tiles that end with their query.
+template <int kRows, int kKeys, bool kGeneralValue = false>
 struct Work {
+  static constexpr bool kGeneral = kGeneralValue;
+
+  int slice;
   int batch, first_head, kv_head, bundle_heads;
   int first_row, rows;  // in the bundle; there is nothing to do unless rows > 0
   int first_query, queries;
@@ -26,13 +30,20 @@ struct Work {
   Band band;
 
   TILEWISE_DEVICE Work(const Problem& p, const Plan& plan) : bundle_heads(plan.bundle_heads) {
+    const unsigned block = kGeneral ? blockIdx.x / plan.slices : blockIdx.x;
+    slice = kGeneral ? blockIdx.x % plan.slices : 0;
+    const bool by_query = kGeneral && plan.query_tiles;
+
     // Blocks go through the units that fit the L2 cache, from the last tile, which under a causal mask is the longest.
-    const unsigned first_unit = blockIdx.x / (plan.tiles * plan.units_together) * plan.units_together;
-    const unsigned index = blockIdx.x - first_unit * plan.tiles;
+    const unsigned first_unit = block / (plan.tiles * plan.units_together) * plan.units_together;
+    const unsigned index = block - first_unit * plan.tiles;
     const unsigned together = min(plan.units_together, int(plan.units - first_unit));
     const unsigned unit = first_unit + index % together;
     Slot slot{int(unit / plan.bundles), int(plan.tiles - 1 - index / together)};
-    if (p.cu_seqlens_q) slot = find_slot<kRows>(p.cu_seqlens_q, p.batch, p.nq, slot.tile, bundle_heads);
+    if (p.cu_seqlens_q) {
+      slot = by_query ? find_slot<1>(p.cu_seqlens_q, p.batch, p.nq, slot.tile, plan.query_tiles)
+                      : find_slot<kRows>(p.cu_seqlens_q, p.batch, p.nq, slot.tile, bundle_heads);
+    }
 
     batch = slot.batch;
     first_head = unit % plan.bundles * bundle_heads;
@@ -41,14 +52,33 @@ struct Work {
     band = Band::of(p, sequence);
     first_row = min(slot.tile, kMaxLength / kRows) * kRows;
     rows = min(band.queries * bundle_heads - first_row, kRows);
+    if (by_query) {
+      const int query = min(slot.tile / plan.query_tiles, band.queries), head = slot.tile % plan.query_tiles * kRows;
+      first_row = query * bundle_heads + head;
+      rows = query < band.queries ? min(bundle_heads - head, kRows) : 0;
+    }
     first_query = row(0).query;
     queries = row(kRows - 1).query + 1 - first_query;
+    share_keys(plan, band.first_key(first_query), band.end_key(first_query + queries - 1));
+  }
 
-    // The parts share the visible tiles evenly.
-    const int begin = band.first_key(first_query) / kKeys * kKeys, end = band.end_key(first_query + queries - 1);
-    const int part_keys = ceil_div(ceil_div(max(end, begin) - begin, kKeys), plan.parts) * kKeys;
+  // The parts share the tiles of the keys [first, end) evenly.
+  TILEWISE_DEVICE void share_keys(const Plan& plan, int first, int end) {
+    const int begin = first / kKeys * kKeys;
+    const int part_keys = first < end ? ceil_div(ceil_div(end - begin, kKeys), plan.parts) * kKeys : 0;
     begin_key = begin + blockIdx.y * part_keys;
     end_key = min(begin_key + part_keys, end);
+  }
+
+  // What to read in place of a hidden key at an edge of the work, whose page may have been freed or never filled.
+  TILEWISE_DEVICE int nearest_readable(int key) const { return min(max(key, first_query + band.lower), end_key - 1); }
+
+  // Whether the tile from `key` on needs no `hide`.
+  TILEWISE_DEVICE bool covers(const Problem&, int key) const { return band.covers(first_query, queries, key, kKeys); }
+
+  template <int N>
+  TILEWISE_DEVICE void hide(float (&s)[N], const Problem&, MixedPlace at) const {
+    band.hide(s, at);
   }
 
   // Rows past the end repeat the last one, so that all of them lie inside the tensors.
