@@ -16,7 +16,7 @@ from tilewise.conformance.examining.workbook import ReplayCase
 from tilewise.conformance.targets import Declaration
 from tilewise.reference.cases import FAMILIES, Case, Limits, catalogue
 from tilewise.reference.cases.covering import covering
-from tilewise.reference.cases.drawn import BACKWARD, FORWARD, DrawnCase, from_id
+from tilewise.reference.cases.drawn import BACKWARD, FORWARD, STRICT, DrawnCase, from_id
 from tilewise.reference.contract.options import FIRST_OPTIONS
 
 _QUICK_HISTORY = 2**17  # scores
@@ -47,9 +47,8 @@ def list_cases(declared: Declaration, quick: bool) -> list[Case]:
 def with_history(cases: list[Case], declared: Declaration, quick: bool) -> list[Case]:
     """With the cases of several calls, of which a quick run takes some, unless the limits make them large."""
     more = history_cases(declared.limits)
-    few = (
-        case for case in more if case.shape.scores <= _QUICK_HISTORY and (not case.storage or case.change == "scale")
-    )
+    usual = (case for case in more if not case.storage or (case.change == "scale" and case.storage != "step"))
+    few = (case for case in usual if case.shape.scores <= _QUICK_HISTORY)
     return [*cases, *(few if quick else more)]
 
 
@@ -57,7 +56,7 @@ def drawn_cases(limits: Limits, seed: int, quick: bool, globs: Sequence[str]) ->
     """The covering array of this seed, if a glob could ask for it. A whole id is found under any seed."""
     named = {glob: from_id(glob, limits) for glob in globs}
     starts = [re.split(r"[*?[/]", glob)[0] for glob, case in named.items() if case is None]
-    wanted = not globs or any(family.startswith(start) for family in (FORWARD, BACKWARD) for start in starts)
+    wanted = not globs or any(family.startswith(start) for family in (FORWARD, BACKWARD, STRICT) for start in starts)
     cases = [*(covering(limits, seed, quick) if wanted else ()), *filter(None, named.values())]
     return list({case.id: case for case in cases}.values())
 

@@ -19,12 +19,15 @@ from tilewise.reference.cases.always import completed
 from tilewise.reference.cases.draw import Draw
 from tilewise.reference.contract.formats import Array, round_to
 from tilewise.reference.contract.options import OPTIONS
-from tilewise.reference.contract.slicing import key_counts, with_options
+from tilewise.reference.contract.slicing import key_counts, offsets, with_options
 
 LARGEST_TILE = 256
 TILES = (16, 32, 64, 128, 256)
 HARMLESS = ("scale", "kv_lens", "window", "mask", "bias", "alibi_slopes")
 """The options that have a value with which no answer changes."""
+
+KEPT = ("softcap", "sinks", "out_dtype")
+"""The other options that a resized call keeps."""
 
 _USUAL_SCALES = {"q_scale": 1.15, "k_scale": 0.65, "v_scale": 1.35}
 
@@ -132,7 +135,7 @@ def resized(call: Neutral, declared: Declaration, nq: int, nk: int) -> Neutral:
     nq, nk = limits.fit_queries(nk if declared.equal_lengths else nq), limits.fit_keys(nk)
     shape = Shape(len(call.q), call.q.shape[1], call.k.shape[1], nq, nk, call.q.shape[3], call.v.shape[3])
     kept = [name for name in HARMLESS if name in call.given]
-    numbers = {name: call.given[name] for name in ("softcap", "sinks", "out_dtype") if name in call.given}
+    numbers = {name: call.given[name] for name in KEPT if name in call.given}
     return tame(with_options(reduce(with_idle, kept, of_shape(shape, call.q.dtype, declared, call)), **numbers))
 
 
@@ -141,11 +144,26 @@ def with_idle(call: Neutral, name: str) -> Neutral:
     value = completed(call, Limits(always=(name,))).options[name]
     mild: dict[str, Callable[[Any], Any]] = {
         "alibi_slopes": np.zeros_like,
-        "sinks": np.zeros_like,
+        "sinks": lambda x: np.full_like(x, -30),
         "softcap": lambda _: 50.0,
     }
     mild["bias"] = lambda x: x.astype(np.float32) if is_fp8(call) else x
     return with_options(call, **{name: mild[name](value) if name in mild else value})
+
+
+def hiding_nothing(call: Neutral, name: str) -> Neutral:
+    """An array keeps its shape, and a window its open sides. Any other option stays as it is."""
+    value = call.options[name]
+    if name == "window":
+        reach = call.nq + call.nk + int(np.abs(offsets(call)).max(initial=0))
+        value = tuple(None if side is None else reach for side in value)
+    elif name == "bias":
+        value = np.where(value == -np.inf, np.zeros_like(value), value)
+    elif name in ("mask", "block_mask"):
+        value = np.ones_like(value)
+    elif name == "key_ranges":
+        value = np.broadcast_to(np.array([0, call.nk], value.dtype), value.shape).copy()
+    return with_options(call, **{name: value})
 
 
 def with_head_size(call: Neutral, d: int) -> Neutral:

@@ -17,10 +17,12 @@ from tilewise.conformance.diagnosis.rules.shared import HIDES
 from tilewise.conformance.diagnosis.triggers import Trigger
 from tilewise.conformance.examining.attempt import Attempt, Examiner
 from tilewise.conformance.reports.model import Finding
+from tilewise.reference.cases.drawn import DrawnCase
 from tilewise.reference.contract.options import OPTIONS
 
 _MOST_INQUIRIES, _MOST_TRIES, _MOST_LOOKS = 12, 3, 10
 _RARITY = {"gradients only": 9, "NaN": 4, "packed": 4, "empty rows": 3, "extreme": 2, "long": 2, "lse only": 0.5}
+_TWISTED = 2
 _OF_SCORES = ("scale", "rescale", "running-max", "precision", "head-size")
 _GAMING = ("input-mutated", "nondeterministic")  # they make every other observation doubtful
 
@@ -114,7 +116,10 @@ class Diagnosis:
             if not left:
                 break
             group = self._examined(first := left.pop(0))
-            if group.cause.kind != "unexplained":
+            if owner := self._owner(group, named):
+                owner.attempts += [first, *(each for each in left if _is_drawn(each) and self._covers(group, each))]
+                group = owner
+            elif group.cause.kind != "unexplained":
                 group.attempts += self._like(group, left)
                 named.append(group)
             elif earlier := next((each for each in puzzles if self._covers(each, first)), None):
@@ -135,6 +140,19 @@ class Diagnosis:
         groups = _merged([*named, *(puzzle for puzzle in puzzles if puzzle.attempts)])
         cause = Cause("unexplained", "Some failures were not examined. Fix the others first, and run again.")
         return groups + [_Group(Examination(cause, Lab(self._examiner.target)), left)] * bool(left)
+
+    def _owner(self, group: _Group, named: list[_Group]) -> _Group | None:
+        """An earlier finding of another kind whose conditions overlap those of this drawn case.
+
+        What such a call holds can make one fault look like another. If it is another, it shows once the first is fixed.
+        """
+        first = group.attempts[0]
+        for each in named if _is_drawn(first) else ():
+            if each.cause.kind != group.cause.kind and not each.cause.wider and not group.cause.stated:
+                pairs = (each, first), (group, each.attempts[0])
+                if any(one.trigger.known and admits(self._examiner, one.trigger, other) for one, other in pairs):
+                    return each
+        return None
 
     def _like(self, group: _Group, attempts: list[Attempt]) -> list[Attempt]:
         """The failures that the cause can explain."""
@@ -175,10 +193,17 @@ def is_wrong_answer(attempt: Attempt) -> bool:
     return not attempt.fault and outcome is not None and "out" in outcome.verdicts and bool(outcome.failed)
 
 
+def _is_drawn(attempt: Attempt) -> bool:
+    return isinstance(attempt.case, DrawnCase)
+
+
 def _simplicity(attempt: Attempt) -> tuple[object, ...]:
     """Fewest traits first; then a size at which mistakes differ from each other, but experiments are cheap."""
     case, shape, order = attempt.case, attempt.case.shape, list(OPTIONS)
     rarity = sum(_RARITY.get(trait, 1) for trait in attempt.traits)
+    if "twist" in case.variant.arguments:  # its odd values let different faults give the same answer
+        rarity += _TWISTED + len(case.variant.arguments["twist"])
+    rarity += _TWISTED * (_is_drawn(attempt) and shape.nk < 12)
     first_option = min((order.index(name) for name in case.options), default=-1)
     slight = attempt.outcome is not None and attempt.outcome.used < 3
     cramped = [shape.nq < 8, shape.nq < 32, 2 * (shape.nk < 64), shape.nk <= 128, shape.d < 16, shape.scores > 500_000]

@@ -14,6 +14,7 @@ from tilewise.conformance.diagnosis.lab import Lab, Trial, well_shaped
 from tilewise.conformance.diagnosis.models import Advice
 from tilewise.conformance.diagnosis.neutral import Neutral
 from tilewise.conformance.diagnosis.probes.witness import Witness
+from tilewise.conformance.diagnosis.room import with_room
 from tilewise.conformance.diagnosis.rules import RULES, Basis, Match, best_match, gradients
 from tilewise.conformance.diagnosis.shrinking import Shrinker, dropped, shrink
 from tilewise.conformance.diagnosis.words import listing, span
@@ -25,6 +26,8 @@ _PROOFS = {
     Basis.PLACES: "The answer is wrong only where that fault would make it so.",
     Basis.NOISE: "Rounding of that size accounts for every error.",
 }
+# For a second witness. With enough of them, a model that takes its weights or its noise from the kernel fits by chance.
+_FIRM = [each for each in RULES if each.basis <= Basis.PROBED]
 _ACROSS_HEADS = {"gqa-mapping", "quant-scale", "alibi", "sinks"}  # what one row of every head can show
 _MAY_LOSE_KEYS = ("split-merge", "rescale")  # where a tile or a split has no visible key
 _TRAITS = {"strided": "strided", "NaN": "NaN", "garbage": "kv_lens", "page_table": "page_table", "packed": "packed"}
@@ -41,6 +44,7 @@ class Cause:
     advice: Advice | None = None
     reach: frozenset[str] = frozenset()
     wider: str = ""  # a precision profile under which the call passes
+    stated: bool = False  # whether its model took nothing from the kernel's answers
 
 
 def explain(source: Target | Declaration, call: Call, results: Results, precision: str = "fused") -> Cause | None:
@@ -74,7 +78,7 @@ def find_cause(lab: Lab, trial: Trial) -> tuple[Cause, Witness]:
     with np.errstate(all="ignore"):
         tried = []
         for witness in _witnesses(lab, trial):
-            if match := best_match(RULES, witness):
+            if match := best_match(_FIRM if tried else RULES, witness):
                 return _named(match, witness), witness
             tried.append(witness)
         return _unexplained(tried[0]), tried[0]
@@ -83,6 +87,8 @@ def find_cause(lab: Lab, trial: Trial) -> tuple[Cause, Witness]:
 def _witnesses(lab: Lab, trial: Trial) -> Iterator[Witness]:
     """The shrunk call with ordinary values, with its own, and with equal scores, wherever those fail."""
     shrunk = shrink(lab, trial, tame=True)
+    if roomier := with_room(shrunk):
+        trial, shrunk = roomier, shrink(lab, roomier, tame=True)
     if bare := _without_needless_options(shrunk):
         match = best_match(RULES, bare)
         if match is None or match.rule.kind in _MAY_LOSE_KEYS:  # it may be all that is wrong with those options too
@@ -134,7 +140,7 @@ def _named(match: Match, witness: Witness) -> Cause:
     evidence = tuple(filter(None, (" ".join([*match.evidence, proof]), _conditions(witness))))
     reach = frozenset(rule.reach) or _reach(witness)
     hint, advice = model.hint or rule.hint, model.advice or rule.advice
-    return Cause(rule.kind, model.message, evidence, hint, advice, reach, model.wider)
+    return Cause(rule.kind, model.message, evidence, hint, advice, reach, model.wider, rule.basis == Basis.STATED)
 
 
 def _unexplained(witness: Witness) -> Cause:

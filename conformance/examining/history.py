@@ -12,7 +12,7 @@ import numpy as np
 from tilewise.reference.cases import FAMILIES, Case, Limits, storage
 from tilewise.reference.cases.coding import in_format
 from tilewise.reference.cases.listing import fitted
-from tilewise.reference.cases.recipe import USUAL, on
+from tilewise.reference.cases.recipe import USUAL, Variant, on
 from tilewise.reference.contract.call import Call
 from tilewise.reference.contract.slicing import with_options
 
@@ -29,6 +29,12 @@ def _repacked(call: Call) -> Call:
         call = with_options(call, key_indices=np.where(listed < keys, listed, -1))
     return replace(call, cu_seqlens_q=q, cu_seqlens_k=k)
 
+
+def _reversed(name: str) -> Callable[[Call], Call]:
+    return lambda call: with_options(call, **{name: call.options[name][..., ::-1].copy()})
+
+
+_ARRAYS = ("sinks", "alibi_slopes", "mask", "bias")
 
 # By what changes: what the call needs for it, and the change.
 _CHANGES: dict[str, tuple[dict[str, Any], Callable[[Call], Call]]] = {
@@ -48,15 +54,23 @@ _CHANGES: dict[str, tuple[dict[str, Any], Callable[[Call], Call]]] = {
         {"dropout": USUAL, "dropout_seed": 1},
         lambda call: with_options(call, dropout_seed=call.options["dropout_seed"] + 1),
     ),
+    **{name: ({name: USUAL}, _reversed(name)) for name in _ARRAYS},
 }
 
 # Servers keep plans for these too. By name: what the call needs for it, and the changes that it meets.
 _STORAGES: dict[str, tuple[dict[str, Any], tuple[str, ...]]] = {
-    "": ({}, tuple(_CHANGES)),
+    "": ({}, tuple(name for name in _CHANGES if name not in _ARRAYS)),
     "paged": ({"kv_lens": USUAL, "page_table": USUAL}, ("layout", "scale", "lengths", "contents", "window")),
     "packed": ({"packed": True}, ("layout", "scale", "causality")),
     "both": ({"packed": True, "kv_lens": USUAL, "page_table": USUAL}, ("scale", "packing", "window")),
+    "step": (
+        {"kv_lens": USUAL, "page_table": USUAL},
+        ("layout", "scale", "lengths", "contents", "window", "softcap", "k_scale"),
+    ),
+    "token": ({}, ("layout", "lengths", "contents", *_ARRAYS)),
+    "options": ({}, _ARRAYS),
 }
+_DECODING = ("step", "token")  # these have one query, and grouped heads
 
 
 @dataclass(frozen=True)
@@ -91,23 +105,26 @@ class HistoryCase(Case):
         return _CHANGES[self.change][1](call)
 
 
+def _variant(turn: int, storage: str, more: int, needs: dict[str, Any]) -> Variant:
+    """With `more`, the twin."""
+    if storage in _DECODING:
+        return on(1, 16 * turn - 203 + more, b=2 + bool(more), h=(4, 2), catches=("nondeterministic",), **needs)
+    nq, nk = 19 + 2 * (turn % 10), 101 + 4 * (turn % 10) + (0, -47, -94, 47)[turn // 10]
+    return on(nq + more, nk + more, b=2, catches=("nondeterministic",), **needs)
+
+
 def history_cases(limits: Limits) -> list[HistoryCase]:
     """One for each change that the target can meet. They take the dtypes in turn, and shapes that no other case has."""
     cases = []
     alike = replace(limits, scales="tensor")  # or the shapes of the scales would change from call to call too
     wanted = [(change, name, needs) for name, (needs, changes) in _STORAGES.items() for change in changes]
     for turn, (change, name, stored_so) in enumerate(wanted):
-        no_news = name and stored_so.keys() <= set(limits.always)
+        no_news = stored_so and name not in _DECODING and stored_so.keys() <= set(limits.always)
         if no_news or (change == "causality" and "causal" in limits.always):
             continue
-        nq, nk, dtype = (
-            19 + 2 * (turn % 10),
-            101 + 4 * (turn % 10) - 47 * (turn // 10),
-            limits.dtypes[turn % len(limits.dtypes)],
-        )
-        needs = _CHANGES[change][0] | stored_so
+        dtype, needs = limits.dtypes[turn % len(limits.dtypes)], _CHANGES[change][0] | stored_so
         first, twin = (
-            fitted(FAMILIES["plain"], on(nq + more, nk + more, b=2, catches=("nondeterministic",), **needs), 0, limits)
+            fitted(FAMILIES["plain"], _variant(turn, name, more, needs), 0, limits)
             for more in (0, limits.length_multiple)
         )
         if first and (variant := in_format(FAMILIES["plain"], first[0], dtype, limits, turn)):

@@ -13,6 +13,7 @@ import sys
 from typing import Any
 
 from tilewise._errors import UsageError
+from tilewise.conformance.running.allocator import keep_freed_memory
 from tilewise.conformance.running.protocol import OPERATIONS, STEP
 from tilewise.conformance.running.serving import Server
 from tilewise.conformance.running.threads import one_blas_thread
@@ -39,6 +40,7 @@ def compute(target: Target, operation: str, tensors: Results, numbers: dict[str,
 def main(name: str, declared: str, path: str) -> None:
     sys.path += [folder for folder in json.loads(path) if folder not in sys.path]  # to import what the parent could
     server = Server()
+    keep_freed_memory()
     faulthandler.enable(all_threads=False)
     sys.argv = [name]  # the target may parse its own arguments on import
     try:

@@ -29,6 +29,18 @@ class _Stage:
         return round_to(x, np.dtype(np.float32) if self.dtype.itemsize == 1 else self.dtype)
 
 
+def _stage(call: slicing.AnyCall, k_lens: Array) -> _Stage:
+    (b, hq, nq, d), (_, hkv, nk, dv) = call.q.shape, call.v.shape
+    shape = Shape(b, hq, hkv, nq, nk, d, dv)
+    return _Stage(shape, Draw("always", 0), dict(call.options), k_lens, call.q.dtype, call.formats.out.name)
+
+
+def with_usual_values(call: slicing.AnyCall, names: list[str]) -> slicing.AnyCall:
+    """A dense call in which these options have the values that the table of options draws."""
+    stage = _stage(call, slicing.key_counts(call))
+    return slicing.with_options(call, **{name: OPTIONS[name].draw(stage) for name in names})
+
+
 def completed(
     call: slicing.AnyCall, limits: Limits, q_lens: Array | None = None, k_lens: Array | None = None
 ) -> slicing.AnyCall:
@@ -36,10 +48,9 @@ def completed(
 
     Pages and packing are left to the caller, who gives the lengths of the sequences if they differ.
     """
-    (b, hq, nq, d), (_, hkv, nk, dv) = call.q.shape, call.v.shape
-    k_lens = np.full(b, nk) if k_lens is None else k_lens
-    shape = Shape(b, hq, hkv, nq, nk, d, dv)
-    stage = _Stage(shape, Draw("always", 0), dict(call.options), k_lens, call.q.dtype, call.formats.out.name)
+    b, _, nq, d = call.q.shape
+    k_lens = np.full(b, call.k.shape[2]) if k_lens is None else k_lens
+    stage = _stage(call, k_lens)
     options = stage.options
     for option in sorted((OPTIONS[name] for name in limits.always if name != PACKED), key=lambda each: each.turn):
         if option.name == "q_offset":  # as an array, since a top-left target is not given a plain 0

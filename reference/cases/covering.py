@@ -6,6 +6,8 @@ random calls are drawn, and the one that adds the most new combinations for its 
 
 from __future__ import annotations
 
+import heapq
+import math
 from bisect import bisect_left
 from collections.abc import Hashable, Sequence
 from itertools import combinations
@@ -13,13 +15,16 @@ from itertools import combinations
 import numpy as np
 
 from ..contract.formats import FP8, Array
+from ..contract.options import OPTIONS
 from .drawn import SWITCHES, Dice, DrawnCase, Row
 from .limits import PACKED, Limits, Shape
+from .twisted import CELLS, TwistedDice, combinations_in
 
 _DRAWS = {2: 900, 3: 3500}  # by the number of features that must meet
 _MAIN_WEIGHT = 120  # of a combination of main features, against one that has a detail
 _USUAL_HEADS = {(32, 32), (64, 64), (128, 128), (192, 128), (256, 256), (512, 512), (576, 512)}
-_LOOKS = 32  # rows whose gain is brought up to date before one is taken
+_NEARLY = 0.85  # of the most that another row promises, at which a row is taken
+_DRAWS_A_MILLISECOND, _WEIGHT_OF_THREE = 0.3, 4  # for the twisted calls; four facts that meet weigh 1
 
 
 def _regime(row: Row) -> Hashable:
@@ -74,12 +79,14 @@ def is_screened(shape: Shape) -> bool:
 def _cost(row: Row) -> float:
     """Roughly in milliseconds, to make the case, to run a kernel in NumPy, and to judge it."""
     s, width = row.shape, row.shape.d + row.shape.dv
-    head, queries = s.nk * width, s.b * s.hq * s.nq * width
+    spare = 4 * row.settings.get("page_size", 0) // s.b  # the pages that no key fills
+    head, queries = (s.nk + spare) * width, s.b * s.hq * s.nq * width
     keys, runs = s.b * s.hkv * head, 1 if row.present.isdisjoint(("kv_lens", PACKED)) else s.b
     if row.backward:
         return 5 + runs + (800 * s.scores + 250 * keys + 450 * queries + 60 * s.b * s.hq * head) / 1e6
     keys *= 3 if row.dtype == FP8 or "kv" in row.settings or "k_scale" in row.present else 1
     keys += s.b * s.hq * head // 3  # simple kernels repeat K and V for each head of a group
+    keys += s.b * s.hkv * s.nq * min(s.nk, 256) * width * ("key_indices" in row.present)  # each query gathers its own
     score = 20 + 4 * len(row.present)
     if is_screened(s):
         return 3 + runs / 2 + (s.scores * (score + width / 16) + 10 * keys + 20 * queries + 15 * head) / 1e6
@@ -96,7 +103,7 @@ def _numbered(values: Sequence[tuple[Hashable, ...]]) -> Array:
 
 
 class _Choice:
-    """Numbers the combinations of `strength` features, with at most one detail, and takes rows to cover them."""
+    """Numbers the combinations of `strength` features, with at most one detail."""
 
     def __init__(self, rows: list[Row], strength: int) -> None:
         main, details = (_numbered([features(row) for row in rows]) for features in (_main_features, _details))
@@ -110,28 +117,35 @@ class _Choice:
             cells *= counts[member, None]
             cells += values[member]
         cells += (np.cumsum(sizes) - sizes)[:, None]
-        self.cells, self.costs = cells.T.copy(), np.array([_cost(row) for row in rows])
+        self.cells = cells.T.copy()
         self.open = np.repeat(np.where(members[-1] < len(main), _MAIN_WEIGHT, 1), sizes).astype(np.int8)
 
     def take(self, index: int) -> None:
         self.open[self.cells[index]] = 0
 
-    def within(self, budget: float) -> list[int]:
-        """A row's gain only falls, so only the rows that promised most so far are looked at again."""
-        taken = []
-        worth = np.where(self.costs <= budget / 3, self.cells.shape[1] * _MAIN_WEIGHT / self.costs, 0.0)
-        while worth.any():
-            some = np.argsort(-worth, kind="stable")[:_LOOKS]
-            some = some[worth[some] > 0]
-            worth[some] = self.open.take(self.cells[some]).sum(1) / self.costs[some]
-            best = int(some[worth[some].argmax()])
-            if worth[best] > 0 and worth[best] >= 0.8 * worth.max():
-                taken.append(best)
-                self.take(best)
-                budget -= self.costs[best]
-                worth[best] = 0
-                worth[self.costs > budget] = 0
-        return taken
+
+def _most_telling(rows: list[Row], cells: Sequence[Array] | Array, worths: Array, budget: float) -> list[Row]:
+    """Rows to take within the budget. `cells` are each row's combinations, and `worths` falls to 0 for those covered.
+
+    A row with many combinations has many options, which hide each other's faults and keep a kernel off its fast paths,
+    so each counts for less. Those of the dear backward pass count twice. A row's gain only falls, so it is looked at
+    again only when it promises more than any other.
+    """
+    costs = np.array([_cost(row) for row in rows])
+    prices = costs * np.sqrt([len(each) for each in cells]) / [1 + row.backward for row in rows]
+    queue = [(-math.inf, index) for index in np.flatnonzero(costs <= budget / 3).tolist()]
+    taken = []
+    while queue:
+        index = heapq.heappop(queue)[1]
+        if costs[index] > budget or not (gain := worths.take(cells[index]).sum() / prices[index]):
+            continue
+        if queue and gain < -_NEARLY * queue[0][0]:
+            heapq.heappush(queue, (-gain, index))
+        else:
+            taken.append(rows[index])
+            worths[cells[index]] = 0
+            budget -= costs[index]
+    return taken
 
 
 def _array(limits: Limits, seed: int, strength: int, given: list[Row]) -> list[Row]:
@@ -144,11 +158,26 @@ def _array(limits: Limits, seed: int, strength: int, given: list[Row]) -> list[R
     for index in range(len(given)):
         choice.take(index)
     n = min(max(choice.features, 8), 22)
-    return [rows[index] for index in choice.within(35 * n + 480 if strength == 2 else 16 * n**2 + 2200)]
+    budget = 30 * n + 400 if strength == 2 else (16 * n**2 + 2200) * (0.55 + 0.2 * _breadth(limits))
+    return _most_telling(rows, choice.cells, choice.open, budget)
+
+
+def _breadth(limits: Limits) -> float:
+    """About how many times as long the fixed cases take as they do for one dtype and the forward pass."""
+    extended = sum(option.extended and limits.takes(name) for name, option in OPTIONS.items())
+    return len(limits.dtypes) * (1 + limits.backward / 4) + min(extended + len(limits.kv_dtypes), 8) / 4
+
+
+def _twisted(limits: Limits, seed: int) -> list[Row]:
+    dice = TwistedDice(limits, f"{seed} twisted")
+    budget = min(len(dice.taken) + 4, 16) * min(700 * _breadth(limits) - 500, 3600)
+    rows = [row for row in (dice.row() for _ in range(int(budget * _DRAWS_A_MILLISECOND))) if row.is_inside(limits)]
+    worths = np.repeat(np.array([_WEIGHT_OF_THREE, 1], np.int8), CELLS)
+    return _most_telling(rows, combinations_in(rows), worths, budget)
 
 
 def covering(limits: Limits, seed: int, quick: bool = False) -> list[DrawnCase]:
-    """The cases in which pairs of values meet, and unless `quick`, then those for triples."""
+    """The cases in which pairs of values meet, and unless `quick`, then those for triples and the twisted ones."""
     pairs = _array(limits, seed, 2, [])
-    triples = [] if quick else _array(limits, seed, 3, pairs)
-    return [*(row.case(limits, quick=True) for row in pairs), *(row.case(limits) for row in triples)]
+    more = [] if quick else [*_array(limits, seed, 3, pairs), *_twisted(limits, seed)]
+    return [*(row.case(limits, quick=True) for row in pairs), *(row.case(limits) for row in more)]

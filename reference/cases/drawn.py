@@ -15,12 +15,13 @@ from ..contract.scales import SCALES
 from .case import Case
 from .coding import is_storable, needs_codes
 from .families.combinations import FITTED
+from .families.twists import TWISTS, Outline
 from .limits import PACKED, Limits, Shape
 from .narrowing import nearest_page_size
 from .recipe import USUAL, on
 from .storage import SIDE_VIEWS, VIEWS
 
-FORWARD, BACKWARD = "combination", "gradient-combination"
+FORWARD, BACKWARD, STRICT = "combination", "gradient-combination", "corner-combination"
 
 _QUERIES = ((1, 1), (2, 8), (9, 128), (129, 520))
 _KEYS = ((12, 128), (161, 1024), (1057, 6000), (8224, 17000))  # clear of each class's edge, whatever kv_lens takes off
@@ -43,7 +44,8 @@ _PAGE_SIZES = ((1, 1, 2, 4, 7, 8), (16,), (32, 32, 24, 48), (64, 128, 96), (256,
 _STORAGES = ((), ("kv_lens",), (PACKED,), ("page_table",), (PACKED, "page_table"))
 _STRIDED = ("bnhd", "bnhd", "bnhd", "fused", "cache", "mixed", "unaligned", "stride2")
 _NEED_TWO_HEADS = ("bnhd", "cache", "shared")  # with one, they are contiguous
-_SETTINGS = ("view", "page_size", "level", "garbage", "gaps", "freed", "open_right", "kv")
+_SETTINGS = ("view", "page_size", "level", "garbage", "gaps", "freed", "open_right", "twist", "kv", "dlse")
+_FLAGS = ("garbage", "gaps", "freed", "open_right", "dlse")
 _ID = re.compile(r"([a-z-]+)/(\w+)/b(\d+)-h(\d+)(?:on(\d+))?-q(\d+)-k(\d+)-d(\d+)(?:-dv(\d+))?(?:/(.+))?", re.ASCII)
 _MOST_SCORES = 2**22 + 2**18  # as in the largest fixed case, so that a slow target needs no longer timeout
 _MOST_ELEMENTS = 2**24
@@ -75,6 +77,12 @@ class Row(NamedTuple):
     shape: Shape
     present: frozenset[str]
     settings: dict[str, Any]
+    strict: bool = False
+
+    def outline(self, limits: Limits) -> Outline:
+        s, coded = self.shape, self.settings.get("kv", self.dtype) in EIGHT_BIT
+        more = {"batch": s.b > 1, "queries": s.nq > 1, "backward": self.backward, "codes": coded}
+        return Outline(self.present.union(self.settings, filter(more.get, more)), s, limits.scales)
 
     def case(self, limits: Limits, quick: bool = False) -> DrawnCase:
         s, fitted = self.shape, (*FITTED, "kv_lens", "page_table")
@@ -83,7 +91,8 @@ class Row(NamedTuple):
         sizes: dict[str, Any] = {"b": s.b, "h": (s.hq, s.hkv), "d": s.d, "dv": s.dv}
         variant = on(s.nq, s.nk, quick=quick, packed=PACKED in self.present, **sizes | options | settings)
         index = zlib.crc32(variant.label.encode())
-        return DrawnCase(BACKWARD if self.backward else FORWARD, index, self.dtype, s, limits, variant)
+        family = STRICT if self.strict else BACKWARD if self.backward else FORWARD
+        return DrawnCase(family, index, self.dtype, s, limits, variant)
 
     def is_inside(self, limits: Limits) -> bool:
         """Whether the contract has such a call, the target takes it, and it is not too large."""
@@ -110,6 +119,8 @@ class Row(NamedTuple):
             and (limits.packed or PACKED in limits.always or not packed)
             and (limits.backward or not self.backward)
             and not (view and limits.contiguous)
+            and not (packed and view in SIDE_VIEWS and view != "sliced")
+            and (self.backward or "dlse" not in self.settings)
             and is_storable(limits, self.dtype, self.settings.get("kv"), present, self.backward)
             and ("freed" not in self.settings or (limits.freed_pages and present >= {"window", "page_table"}))
         )
@@ -123,6 +134,7 @@ class Dice:
 
     def __init__(self, limits: Limits, name: str, far: bool) -> None:
         self.limits, self.random, self.far = limits, Random(name).random, far
+        self.option_shares, self.backward_share = (0.15, 0.4, 0.6), 0.4
         self.taken = set(filter(limits.takes, OPTIONS))
         self.taken |= {PACKED} if limits.packed or PACKED in limits.always else set()
         self.switches = [name for name in SWITCHES if name in self.taken]
@@ -142,7 +154,9 @@ class Dice:
         present, dtype = self._present(), self.pick(self.limits.dtypes)
         kv = self._formats(dtype, present)
         coded = (kv or dtype) in EIGHT_BIT
-        backward = self.limits.backward and "page_table" not in present and not coded and self.random() < 0.4
+        backward = (
+            self.limits.backward and "page_table" not in present and not coded and self.random() < self.backward_share
+        )
         if backward:
             present = {name for name in present if name == PACKED or OPTIONS[name].backward}
         view = None if self.limits.contiguous else self.pick((None, None, None, "shared", *[self.pick(_STRIDED)] * 2))
@@ -169,7 +183,7 @@ class Dice:
 
     def _present(self) -> set[str]:
         """Some calls have few options, since kernels keep their fast paths for those."""
-        share = self.pick((0.15, 0.4, 0.6))
+        share = self.pick(self.option_shares)
         present = {name for name in self.switches if self.random() < share}
         present.update(self.pick(self.storages), self.limits.always)
         if PACKED in present:
@@ -242,13 +256,19 @@ def from_id(case_id: str, limits: Limits) -> DrawnCase | None:
     shape = Shape(*map(int, (b, hq, hkv or hq, nq, nk, d, dv or d)))
     words = dict(word.partition("=")[::2] for word in (label or "").split("+") if word)
     present = frozenset(words.keys() & {*OPTIONS, PACKED})
-    settings: dict[str, Any] = {name: True for name in ("garbage", "gaps", "freed", "open_right") if name in words}
+    settings: dict[str, Any] = {name: True for name in _FLAGS if name in words}
+    twists = tuple(words["twist"].split(",")) if "twist" in words else ()
+    settings |= {"twist": twists} if twists else {}
     settings |= {"kv": words["kv"]} if words.get("kv") in ALL_DTYPES else {}
-    settings |= {"view": words["view"]} if words.get("view") in VIEWS.keys() - SIDE_VIEWS else {}
+    settings |= {"view": words["view"]} if words.get("view") in VIEWS else {}
     numbers = {"level": r"-?\d{1,3}"} | ({"page_size": r"[1-9]\d{0,4}"} if "page_table" in present else {})
     settings |= {name: int(words[name]) for name, form in numbers.items() if re.fullmatch(form, words.get(name, ""))}
-    row = Row(family == BACKWARD, dtype, shape, present, settings)
+    row = Row(family == BACKWARD, dtype, shape, present, settings, family == STRICT)
     if dtype not in limits.dtypes or not (shape.hkv and shape.d and shape.dv) or shape.hq % shape.hkv:
+        return None
+    known = [TWISTS[name] for name in twists if name in TWISTS]
+    parts = {each.part for each in known if each.fits(row.outline(limits)) and each.strict <= row.strict}
+    if len(parts) < len(twists):
         return None
     inside = limits.fit(shape, square=shape.nk) == shape and row.is_inside(limits)
     return case if inside and (case := row.case(limits)).id == case_id else None

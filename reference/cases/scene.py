@@ -36,6 +36,8 @@ class Scene:
         self.k_lens = np.full(shape.b, shape.nk)
         self.packed = self.latent = False
         self.page_size = 16
+        self.shuffled = True  # whether the pages lie in a random order
+        self.index_dtype: type = np.int32  # of the page table
         self.shared_pages = 0  # how many leading pages all sequences have in common, as a cached prefix
         self.garbage: float | None = None  # what unused pages hold, if not ordinary values
         self.freed_pages: Array | int = 0  # how many leading pages of each sequence have been given back

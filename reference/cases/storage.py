@@ -54,6 +54,22 @@ def _unaligned(x: Array) -> Array:
     return _inside(x, (*x.shape[:3], x.shape[3] + 3), np.s_[..., 1:-2])
 
 
+def _roomy_rows(x: Array) -> Array:
+    return _inside(x, (*x.shape[:3], x.shape[3] + 16), np.s_[..., : x.shape[3]])
+
+
+def _last_rows(x: Array) -> Array:
+    return _inside(x, (*x.shape[:2], x.shape[2] + 8, x.shape[3]), np.s_[:, :, 8:])
+
+
+def _every_other_sequence(x: Array) -> Array:
+    return _inside(x, (2 * len(x), *x.shape[1:]), np.s_[1::2])
+
+
+def _nbhd(x: Array) -> Array:
+    return _permuted(x, 2, 0, 1, 3)
+
+
 def _reversed(x: Array) -> Array:
     return _inside(x, x.shape, np.s_[::-1, ::-1, ::-1, ::-1])
 
@@ -107,9 +123,28 @@ def _padded_side_inputs(call: Call) -> Call:
     return replace(call, options=options, dout=None if call.dout is None else padded(call.dout))
 
 
-def _alone(name: str) -> View:
-    """One tensor as `[B, N, H, D]`, as V is when only Q and K were rotated."""
-    return _each(*(_bnhd if each == name else np.asarray for each in "qkv"))
+def _expanded_side_inputs(call: Call) -> Call:
+    """`mask` and `bias` with all four axes, and the `dout` that a sum over the rows gives: strides of 0."""
+    rows, options = call.q.shape[:3], dict(call.options)
+    for name in options.keys() & {"mask", "bias"}:
+        options[name] = np.broadcast_to(options[name], (*rows, options[name].shape[-1]))
+    dout = None if call.dout is None else np.broadcast_to(call.dout[:1, ..., :1, :], call.dout.shape)
+    return replace(call, options=options, dout=dout)
+
+
+def _sliced_indices(call: Call) -> Call:
+    """The page table and the lists of keys as the first columns of wider buffers, as a server keeps them."""
+
+    def sliced(x: Array) -> Array:
+        return np.concatenate([x, np.zeros_like(x, shape=(*x.shape[:-1], 3))], -1)[..., : x.shape[-1]]
+
+    names = call.options.keys() & {"page_table", "key_indices", "block_mask"}
+    return replace(call, options={**call.options, **{name: sliced(call.options[name]) for name in names}})
+
+
+def _alone(names: str, layout: Callable[[Array], Array] = _bnhd) -> View:
+    """Only these tensors in that layout, as V is `[B, N, H, D]` when only Q and K were rotated."""
+    return _each(*(layout if each in names else np.asarray for each in "qkv"))
 
 
 View = Callable[[Call], Call]
@@ -123,11 +158,21 @@ VIEWS: dict[str, View] = {
     "unaligned": _each(_unaligned, _unaligned, _unaligned),
     "reversed": _each(_reversed, _reversed, _reversed),
     "latent": _latent,
-    **{f"only-{name}": _alone(name) for name in "qkv"},
+    **{f"only-{name}": _alone(name) for name in ("q", "k", "v", "kv")},
+    "nbhd": _each(_nbhd, _nbhd, _nbhd),
+    "roomy": _each(_roomy_rows, _roomy_rows, _roomy_rows),
+    "last-queries": _alone("q", _last_rows),
+    "last-keys": _alone("kv", _last_rows),
+    "alternate": _each(_every_other_sequence, _every_other_sequence, _every_other_sequence),
+    "columns-q": _alone("q", _transposed),
+    "columns-k": _alone("k", _transposed),
+    "columns-v": _alone("v", _transposed),
     "side": _side_inputs,
     "padded": _padded_side_inputs,
+    "expanded": _expanded_side_inputs,
+    "sliced": _sliced_indices,
 }
-SIDE_VIEWS = ("side", "padded")
+SIDE_VIEWS = ("side", "padded", "expanded", "sliced")
 """These leave Q, K and V as they are."""
 
 
@@ -143,7 +188,8 @@ def paged(call: Call, scene: Scene) -> Call:
     s, size = scene.shape, scene.page_size
     per_sequence = -(-s.nk // size)
     count = s.b * per_sequence + _SPARE_PAGES
-    table = scene.draw.permutation(count)[:-_SPARE_PAGES].reshape(s.b, per_sequence)
+    order = scene.draw.permutation(count) if scene.shuffled else np.arange(count)
+    table = order[:-_SPARE_PAGES].reshape(s.b, per_sequence)
 
     def pool(x: Array) -> Array:
         shape = (count, s.hkv, size, x.shape[3])
@@ -156,7 +202,7 @@ def paged(call: Call, scene: Scene) -> Call:
     unread = page < np.reshape(scene.freed_pages * (np.arange(s.b) % 2), (-1, 1))  # the others keep their entries
     unread |= (page * size >= scene.lengths[:, 0]) & (scene.garbage is not None)
     table = np.where(unread, np.resize([-1, 2**30], per_sequence), table)
-    return slicing.with_options(call, page_table=table.astype(np.int32))
+    return slicing.with_options(call, page_table=table.astype(scene.index_dtype))
 
 
 def packed(call: Call, scene: Scene) -> Call:

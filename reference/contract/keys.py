@@ -44,7 +44,7 @@ class Keys:
         sequences, heads, span = self.index
         if isinstance(keys, slice) and self.page_table is None:
             own = sequences, heads, slice(span.start + keys.start, span.start + keys.stop)
-            return lambda x, _: wide(x[within(x.shape, own)])
+            return lambda x, _: wide(x[within(x.shape, own)][:, :, : keys.stop - keys.start])  # one key may be too many
 
         numbers = (np.arange(keys.start, keys.stop)[None] if isinstance(keys, slice) else to_numpy(keys))[None]
         if self.page_table is None:

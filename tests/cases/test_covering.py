@@ -1,5 +1,6 @@
 """The cases that change with the seed: what they cover, that they keep to the limits, and what they expose."""
 
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -10,9 +11,10 @@ import tilewise
 from tilewise.conformance.examining.screening import Screen
 from tilewise.conformance.judging.outcome import judge_results
 from tilewise.conformance.targets import Declaration, open_target
-from tilewise.reference.cases import Limits
+from tilewise.reference.cases import WHOLE, Limits
 from tilewise.reference.cases.covering import covering
 from tilewise.reference.cases.drawn import from_id
+from tilewise.reference.cases.families.twists import TWISTS
 from tilewise.reference.contract import slicing
 from tilewise.reference.contract.call import Call
 from tilewise.reference.contract.problem import Problem
@@ -37,7 +39,7 @@ def test_with_every_option_they_reach_the_pairs_triples_and_fours():
     assert reached(calls, 3) >= 0.98 and reached(calls, 4) >= 0.8
 
 
-@pytest.mark.parametrize(("quick", "calls", "scores", "elements"), [(True, 95, 5e6, 27e6), (False, 420, 43e6, 225e6)])
+@pytest.mark.parametrize(("quick", "calls", "scores", "elements"), [(True, 95, 5e6, 27e6), (False, 760, 43e6, 240e6)])
 def test_the_work_stays_affordable(quick, calls, scores, elements):
     """The time of a check follows these three amounts."""
     shapes = [case.shape for case in covering(EVERYTHING, 6, quick)]
@@ -76,6 +78,47 @@ def test_every_case_is_legal_and_inside_the_declarations_and_follows_from_its_id
         assert declared.refusal(call) is None, case.id
         assert case.options <= set(call.options) <= case.options | {"q_offset"} and case.packed == call.packed, case.id
         assert from_id(case.id, declared.limits).build(3).k.tobytes() == call.k.tobytes(), case.id
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"always": ["causal"], "causal_align": "top-left"},
+        {"batch": 3, "heads": 4, "kv_heads": 2, "queries": 40, "keys": 96},
+        {"always": ["causal", "page_table", "packed"], "page_size": 16, "max_queries": 8},
+        {"equal_lengths": True, "length_multiple": 16, "equal_dims": True},
+    ],
+    ids=str,
+)
+def test_a_twisted_case_is_legal_too(keys):
+    declared = Declaration.of(SMALL | keys | {"dtypes": ["float16"]})
+    cases = [case for case in covering(declared.limits, 3) if "twist" in case.variant.arguments]
+    assert len(cases) >= 100
+    for case in cases:
+        call = case.build(3)
+        Problem(call)
+        assert declared.refusal(call) is None, case.id
+        assert from_id(case.id, declared.limits).tier == case.tier, case.id
+
+
+def test_every_twist_changes_the_call_and_needs_what_it_changes():
+    first = {}
+    for case in sorted(covering(WHOLE, 0), key=lambda case: (case.shape.nk < 100, case.shape.b < 3, case.shape.scores)):
+        for name in case.variant.arguments.get("twist", ()):
+            first.setdefault(name, []).append(case)
+    assert first.keys() == TWISTS.keys()
+
+    def changes(name, case):
+        others = tuple(each for each in case.variant.arguments["twist"] if each != name)
+        plain = replace(case, variant=replace(case.variant, arguments={**case.variant.arguments, "twist": others}))
+        vars(plain)["id"] = case.id  # so that it gets the same random numbers
+        return pickle.dumps(plain.build(0)) != pickle.dumps(case.build(0))
+
+    assert [name for name, cases in first.items() if not any(changes(name, case) for case in cases)] == []
+    start = "combination/float32/b2-h1-q3-k70-d16/"
+    assert from_id(start + "kv_lens+twist=keyless-first", Limits())
+    for label in ("twist=keyless-first", "kv_lens+twist=whole,roomy", "twist=huge", "twist=none"):
+        assert from_id(start + label, Limits()) is None
 
 
 def test_an_id_is_found_under_another_seed_but_not_outside_the_limits():

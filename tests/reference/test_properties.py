@@ -78,6 +78,15 @@ def test_empty_rows(attention):
     assert (out == 0).all() and (lse == normal(0, 4)[:, None]).all()
 
 
+def test_the_only_key_of_a_call_is_not_lent_to_a_sequence_without_keys():
+    q = np.ones((2, 1, 1, 4), np.float32)
+    dense = reference.attention(q, q, q, kv_lens=[1, 0])
+    packed = reference.attention_varlen(q[:, 0], q[0], q[0], np.int32([0, 1, 2]), np.int32([0, 1, 1]))
+    for out, lse in (dense, packed):
+        assert_array_equal(out[..., 0].ravel(), [1, 0])
+        assert_array_equal(lse.ravel(), [2, -np.inf])
+
+
 def test_nan_reaches_the_rows_and_columns_that_see_it():
     q, k, v = qkv(b=1, hq=1, hkv=1, nq=4, nk=4, dv=2)
     q[0, 0, 0, 0] = k[0, 0, 3, 0] = v[0, 0, 2, 1] = np.nan

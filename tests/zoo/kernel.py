@@ -101,7 +101,7 @@ class Kernel:
     def freed(self):
         """How many keys lie in the pages before every query's window, which may hold anything."""
         size = self.given["k"].shape[2]
-        return max(self.shift - self.left, 0) // size * size
+        return max(int(self.shift) - self.left, 0) // size * size
 
     # Which tiles are visited.
 

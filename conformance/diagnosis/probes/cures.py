@@ -112,9 +112,15 @@ def huge_equal_scores_fail(w: Witness) -> str:
 
 @observation
 def only_scores_near_minus_cap_fail(w: Witness) -> str:
-    """A key that scores -cap weighs as much as the others at one end of the curve, and nothing at the other."""
-    low, high = (w.lab.trial(designs.scored(with_options(w.call, softcap=20.0), x)) for x in (-80.0, 80.0))
-    return "Equal scores near -cap fail, and those near +cap pass." if low and high and high.passed > low.passed else ""
+    """A key that scores -cap weighs as much as the others at one end of the curve, and nothing at the other.
+
+    Padding that scores 0 would show halfway down already.
+    """
+    if "softcap" not in w.call.given:
+        return ""
+    low, half, high = (designs.scored(with_options(w.call, softcap=20.0), x) for x in (-80.0, -7.0, 80.0))
+    holds = (trial := w.lab.trial(low)) and not trial.passed and w.lab.passes(high) and w.lab.copes(half)
+    return "Equal scores near -cap fail, and those near +cap pass." if holds else ""
 
 
 @observation

@@ -70,7 +70,7 @@ def zero_is_special(w: Witness) -> str:
 @observation
 def short_rows_survive(w: Witness) -> str:
     short = designs.scored(designs.resized(w.call, w.lab.declared, w.call.nq, 16), 200.0)
-    return "A short row survives scores of 200." if w.lab.copes(short) else ""
+    return "A short row survives scores of 200." if w.survives_resizing and w.lab.copes(short) else ""
 
 
 @observation

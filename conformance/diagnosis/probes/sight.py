@@ -14,8 +14,8 @@ from tilewise.conformance.diagnosis.probes.weights import affordable_edges, per_
 from tilewise.conformance.diagnosis.probes.witness import Witness, observation
 from tilewise.conformance.diagnosis.words import span
 from tilewise.reference.contract.formats import Array
-from tilewise.reference.contract.options import POSITIONAL
-from tilewise.reference.contract.slicing import key_counts, offsets, part, with_options
+from tilewise.reference.contract.options import DEFAULT_BLOCK_SIZE, POSITIONAL
+from tilewise.reference.contract.slicing import key_counts, offsets, part, with_options, without
 from tilewise.reference.plain import score_matrix
 
 _LOW = -7.0  # a score at which one padded key, which scores 0, outweighs a thousand real ones
@@ -125,6 +125,34 @@ def all_rows_agree(w: Witness) -> bool:
         return False
     wrong = seen.missing | seen.twice
     return not seen.extra.any() and bool((wrong == (wrong.any(2, keepdims=True) & seen.visible)).all())
+
+
+def another_option_leaks(w: Witness) -> bool:
+    """It sees hidden keys, but none that only this option hides."""
+    if (seen := sight(w)) is None or w.hider is None or not seen.extra.any():
+        return False
+    return not (seen.extra & (score_matrix(without(w.call, w.hider)) > -np.inf)).any() and w.hider != "key_indices"
+
+
+@observation
+def errs_with_nothing_hidden(w: Witness) -> bool:
+    """Whether the option only chooses the path: when it hides no key, all rows miscount the same few runs of keys."""
+    if w.hider not in ("window", "mask", "bias", "block_mask", "key_ranges"):
+        return False
+    call = designs.hiding_nothing(w.call, w.hider)
+    if (seen := Sight.of(w.lab, call, score_matrix(call) > -np.inf)) is None or seen.extra.any():
+        return False
+    wrong = seen.missing | seen.twice
+    keys = wrong.any((1, 2), keepdims=True)
+    runs = np.count_nonzero(np.diff(keys.astype(int), prepend=0) > 0, -1).max()
+    some = seen.counts.any(-1)[seen.visible.any(-1)].all() and 0 < runs <= 1 + call.nk // 64
+    return bool(some and (wrong == (keys & seen.visible)).all() and not _ends_with_a_block(w, keys))
+
+
+def _ends_with_a_block(w: Witness, keys: Array) -> bool:
+    """A block mask that is read at the wrong place loses whole blocks, whatever it holds."""
+    edges = np.flatnonzero(np.diff(keys.any((0, 1, 2)))) + 1
+    return w.hider == "block_mask" and not (edges % w.call.options.get("block_size", DEFAULT_BLOCK_SIZE)[1]).any()
 
 
 @observation

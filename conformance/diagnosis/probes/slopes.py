@@ -81,9 +81,16 @@ def _fails_both_ways(w: Witness) -> bool:
     return slope is not None and bool(w.lab.breaks(designs.scored(w.call, -slope.keys, slope.rows), NOTICEABLE))
 
 
-def _needs_hidden_keys(w: Witness) -> bool:
-    """A call of other lengths does not hide them."""
-    return bool(w.needed) and not w.visible.all()
+def _needs_its_lengths(w: Witness) -> bool:
+    """A call of other lengths hides no keys, and lacks some options."""
+    return (bool(w.needed) and not w.visible.all()) or not w.survives_resizing
+
+
+def may_be_split(w: Witness) -> bool:
+    """Its errors are those of a wrong merge too, and no other length can be tried to tell."""
+    return (
+        _needs_its_lengths(w) and _fails_both_ways(w) and (slope := bad_slope(w)) is not None and slope.rows.min() > 0
+    )
 
 
 @observation
@@ -98,7 +105,7 @@ def parts_grow(w: Witness) -> str:
     can_grow, first = longer.nk >= 2 * call.nk, int(w.visible.any((0, 1, 2)).argmax())
     if (edge - first > LARGEST_TILE or not can_grow) and _fails_both_ways(w):
         return f"{words}, whichever way the scores go."
-    if not can_grow or _needs_hidden_keys(w):
+    if not can_grow or _needs_its_lengths(w):
         return ""
     keys = np.pad(slope.keys, (0, longer.nk - call.nk), mode="edge")
     (jump,) = _jumps(w, designs.scored(longer, keys, slope.rows_for(longer)), np.arange(edge - 1, edge + 2))
@@ -109,7 +116,7 @@ def parts_grow(w: Witness) -> str:
 def only_when_split(w: Witness) -> str:
     """Kernels split the keys when rows are long or queries are few."""
     slope, call = bad_slope(w), w.call
-    if slope is None or _needs_hidden_keys(w) or (call.nk <= 512 and call.nq >= 16) or not _fails_both_ways(w):
+    if slope is None or _needs_its_lengths(w) or (call.nk <= 512 and call.nq >= 16) or not _fails_both_ways(w):
         return ""
     unsplit = designs.resized(call, w.lab.declared, 200, 500)
     keys = np.interp(np.linspace(0, 1, unsplit.nk), np.linspace(0, 1, call.nk), slope.keys)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tilewise.conformance.diagnosis import designs
 from tilewise.conformance.diagnosis.codes import exact
 from tilewise.conformance.diagnosis.lab import Lab, Trial
 from tilewise.conformance.diagnosis.neutral import Neutral
@@ -51,10 +52,19 @@ class Witness:
 
     @cached_property
     def hider(self) -> str | None:
-        """The most special of those that hide a key. One that hides none is not blamed for the keys that a row sees."""
+        """The most special of those that hide a key. One that hides none is not blamed for the keys that a row sees.
+
+        Nor is one of several that still fails when it hides none, if another then passes: it only chooses the path.
+        """
         needed = (name for name in LAST_FIRST if name in self.needed and name in _HIDING)
-        hiding = (name for name in needed if ((score_matrix(without(self.call, name)) > -np.inf) > self.visible).any())
-        return next(hiding, self.suspect)
+        hiding = [name for name in needed if ((score_matrix(without(self.call, name)) > -np.inf) > self.visible).any()]
+        cured = (name for name in hiding if self.lab.copes(designs.flat(designs.hiding_nothing(self.call, name))))
+        return next(cured, hiding[0]) if len(hiding) > 1 else next(iter(hiding), self.suspect)
+
+    @cached_property
+    def survives_resizing(self) -> bool:
+        """Whether `designs.resized` keeps all the options that it needs. If not, such a call passes on another path."""
+        return set(self.needed) <= {*designs.HARMLESS, *designs.KEPT}
 
     @cached_property
     def products(self) -> Array:

@@ -159,6 +159,7 @@ def _shuffled(w: Witness, axis: int, noun: str) -> Iterator[Model]:
     if (
         1 < size <= _MOST_TO_MATCH
         and not is_flat(w)
+        and not (w.trial.wrong_rows & (w.trial.empty_rows | ~w.trial.got().any(-1))).any()  # zeros match any empty row
         and np.isfinite(got).all()
         and (probe is not w.trial or got.shape[1] >= 8)
     ):

@@ -10,6 +10,7 @@ import numpy as np
 
 from tilewise.conformance.diagnosis.models import Advice, Model
 from tilewise.conformance.diagnosis.probes.call import (
+    needs_special_values,
     only_empty_rows_fail,
     takes,
 )
@@ -46,7 +47,13 @@ def known_formula(w: Witness) -> Iterator[Model]:
     yield _lse(w, "lse is stored token by token.", by_token, hint="It is [B, H, N] in either layout, or [H, tokens].")
 
 
-@rule("lse-base", Basis.PROBED, refuted_by=[takes("sinks"), only_empty_rows_fail], hint=_FORMULA, results=_LSE)
+@rule(
+    "lse-base",
+    Basis.PROBED,
+    refuted_by=[takes("sinks"), only_empty_rows_fail, needs_special_values],
+    hint=_FORMULA,
+    results=_LSE,
+)
 def other_formula(w: Witness) -> Iterator[Model]:
     got, lse = w.trial.got("lse"), w.trial.want("lse")
     rows = np.isfinite(lse) & np.isfinite(got)

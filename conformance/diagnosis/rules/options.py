@@ -28,6 +28,8 @@ from tilewise.reference.contract.scales import SCALES
 from tilewise.reference.contract.slicing import with_options, without
 
 _OWN_RULES = ("causal", "q_offset", "page_table", "out_dtype", *SCALES.values())  # other modules have all of theirs
+# keys.py tells a wrong `kv_lens` from a lost tail.
+_HIDE_NO_KEY = ("kv_lens", "scale", "softcap", "alibi_slopes", "sinks", "qv", "dropout")
 _KNOTS = 32
 _AXES = {"B": "sequence", "Hq": "head", "Hkv": "KV head", "Nq": "query"}
 
@@ -85,18 +87,30 @@ def _add_rules(option: Option, kind: str) -> None:
         for words, value in _misread(w, option):
             yield Model(f"The {name} option {words}.", with_options(w.call, **{name: value}))
 
-    if name in (
-        "kv_lens",
-        "qv",
-        "dropout",
-    ):  # keys.py tells a wrong length from a lost tail, and the others hide no key
-        return
+    if "float32" in option.dtypes and name != "sinks":
+
+        @rule(kind, Basis.PROBED, needs=[blames(name)], refuted_by=[sight.high_equal_scores_fail], hint=hint)
+        def adds_something_else(w: Witness) -> Iterator[Model]:
+            if (added := weights.added_scores(w)) is not None and not w.call.options.keys() & {"softcap", "sinks"}:
+                message = f"What it adds to the scores for {name} is wrong."
+                yield Model(message, results={"out": w.attend(w.products + added)["out"]})
+
+
+def _add_rules_of_hiding(name: str, kind: str) -> None:
+    hint = meaning(name)
 
     @rule(
         kind,
         Basis.PROBED,
         needs=[hides(name), hides_keys, sight.sees_wrong_keys],
-        refuted_by=[memory.wrong_pages, sight.short_of_16_bits_passes, _could_be_another_option],
+        refuted_by=[
+            memory.wrong_pages,
+            sight.short_of_16_bits_passes,
+            _could_be_another_option,
+            sight.errs_with_nothing_hidden,
+            sight.another_option_leaks,
+            cures.only_scores_near_minus_cap_fail,
+        ],
         hint=hint,
     )
     def wrong_keys(w: Witness) -> Iterator[Model]:
@@ -112,18 +126,12 @@ def _add_rules(option: Option, kind: str) -> None:
     def hidden_in_total(w: Witness) -> Iterator[Model]:
         return shared.wrong_totals(w, f"Keys that {name} hides count in total: they are hidden after exp, not before.")
 
-    if "float32" in option.dtypes and option.name != "sinks":
-
-        @rule(kind, Basis.PROBED, needs=[blames(name)], refuted_by=[sight.high_equal_scores_fail], hint=hint)
-        def adds_something_else(w: Witness) -> Iterator[Model]:
-            if (added := weights.added_scores(w)) is not None and not w.call.options.keys() & {"softcap", "sinks"}:
-                message = f"What it adds to the scores for {name} is wrong."
-                yield Model(message, results={"out": w.attend(w.products + added)["out"]})
-
 
 for _option in OPTIONS.values():
     if _option.finding and _option.name not in _OWN_RULES:
         _add_rules(_option, _option.finding)
+        if _option.name not in _HIDE_NO_KEY:
+            _add_rules_of_hiding(_option.name, _option.finding)
 
 
 @rule("bias", Basis.STATED, needs=[takes("bias")], hint="Add it in float32.")
@@ -141,7 +149,19 @@ def wrong_distance(w: Witness) -> Iterator[Model]:
         yield Model(f"Every ALiBi distance is too {words} by 1.", results=w.attend(w.scores - step * slope))
 
 
-@rule("softcap", Basis.STATED, needs=[takes("softcap")], hint=meaning("softcap"), reach=["softcap"])
+def _is_saturated(w: Witness) -> bool:
+    """Every score lies at one end of the curve, so that any wrong level of the scores looks like another cap."""
+    return bool(np.abs(np.tanh(w.products / w.call.options["softcap"]).mean()) > 0.95)
+
+
+@rule(
+    "softcap",
+    Basis.STATED,
+    needs=[takes("softcap")],
+    refuted_by=[_is_saturated],
+    hint=meaning("softcap"),
+    reach=["softcap"],
+)
 def wrong_cap(w: Witness) -> Iterator[Model]:
     cap = w.call.options["softcap"]
     added = w.scores - cap * np.tanh(w.products / cap)

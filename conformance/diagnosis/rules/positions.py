@@ -110,8 +110,7 @@ def causal_edge(w: Witness) -> Iterator[Model]:
 @rule(
     "causal-alignment",
     Basis.STATED,
-    needs=[blames(None)],
-    refuted_by=[ordinary_values_pass],
+    refuted_by=[ordinary_values_pass, takes(*POSITIONAL - {"alibi_slopes"}, "key_ranges")],
     hint="causal is off unless it is passed. If it only does causal attention, declare --always causal.",
 )
 def always_causal(w: Witness) -> Iterator[Model]:
@@ -135,6 +134,8 @@ def window_edge(w: Witness) -> Iterator[Model]:
         (right, left, "The left and right bounds of the window are exchanged."),
     ):
         yield Model(message, _seeing(w.call, (-new_left <= w.call.ahead) & (w.call.ahead <= new_right), "window"))
+    if "causal" in w.call.given and "window" in w.conditions and right < math.inf:
+        yield Model("The right bound of the window takes the place of causal.", without(w.call, "causal"))
 
 
 @rule("window-edge", Basis.STATED, needs=[takes("window")], hint="None leaves a side of the window open.")

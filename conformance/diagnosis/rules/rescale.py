@@ -33,7 +33,7 @@ def acc_and_total_disagree(w: Witness) -> Iterator[Model]:
     "rescale",
     Basis.MEASURED,
     needs=[sight.equal_scores_pass, slopes.slopes_fail],
-    refuted_by=[slopes.rows_are_split],
+    refuted_by=[slopes.rows_are_split, slopes.may_be_split],
     hint=_RESCALE,
     results=_OUT,
 )

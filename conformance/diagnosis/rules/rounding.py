@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.conformance.diagnosis.models import Model
-from tilewise.conformance.diagnosis.probes import cures, noise, slopes, weights
+from tilewise.conformance.diagnosis.probes import cures, memory, noise, sight, slopes, weights
 from tilewise.conformance.diagnosis.probes.call import (
     gives_nan,
     has_fp8_arithmetic,
@@ -32,6 +32,9 @@ _NOT_ROUNDING = (
     noise.some_weights_are_far_off,
     slopes.slopes_fail,
     takes("strided", "garbage", "NaN", "grouped"),
+    lambda w: w.ordinary and w.call.q.shape[3] % 32 > 0 and memory.other_head_size_passes(w),
+    sight.sees_wrong_keys,
+    sight.weighs_padding,
 )
 
 

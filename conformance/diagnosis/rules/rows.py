@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from tilewise.conformance.diagnosis import designs
+from tilewise.conformance.diagnosis.lab import GROSS
 from tilewise.conformance.diagnosis.models import Advice, Model
 from tilewise.conformance.diagnosis.neutral import Neutral
 from tilewise.conformance.diagnosis.probes import levels, memory
@@ -40,11 +42,22 @@ def _empty_rows_are_skipped(w: Witness) -> str:
     return memory.other_empty_rows_pass(w) if gives_nan(w) else memory.ignores_values(w)
 
 
+def _is_hiding_at_fault(w: Witness) -> bool:
+    """The row is a softmax over some of its hidden keys and not over all, or it takes the cap to give them weight."""
+    wrong = w.trial.wrong_rows
+    if w.trial.result != "out" or gives_nan(w):
+        return False
+    got, over_all = w.trial.got()[wrong], w.attend(shared.unhidden_scores(w))["out"][wrong]
+    flat = (w.lab.answer(replace(w.call, q=np.zeros_like(w.call.q))) or w.trial).got()[wrong]
+    near = (np.linalg.norm(got - x) <= GROSS * np.linalg.norm(got) for x in (over_all, flat))
+    return bool(w.conditions.get("softcap")) or not (any(near) or memory.ignores_values(w))
+
+
 @rule(
     "empty-row",
     Basis.PLACES,
     needs=[only_empty_rows_fail],
-    refuted_by=[_empty_rows_are_skipped, levels.has_a_stand_in, takes("sinks", "garbage")],
+    refuted_by=[_empty_rows_are_skipped, levels.has_a_stand_in, takes("sinks", "garbage"), _is_hiding_at_fault],
     hint=_EMPTY,
     advice=_UNDEFINED,
     reach=_EMPTY_ROWS,
@@ -69,7 +82,14 @@ def empty_lse_is_not_minus_inf(w: Witness) -> Iterator[Model]:
     yield Model(f"The lse of a row with no visible key is {_held(w)}, not -inf.", free=w.trial.empty_rows)
 
 
-@rule("sinks", Basis.PLACES, needs=[takes("sinks"), only_empty_rows_fail], hint=meaning("sinks"))
+@rule(
+    "empty-row",
+    Basis.PLACES,
+    needs=[takes("sinks"), only_empty_rows_fail],
+    refuted_by=[takes("garbage"), _is_hiding_at_fault],
+    hint=meaning("sinks"),
+    reach=["sinks"],
+)
 def empty_row_with_a_sink(w: Witness) -> Iterator[Model]:
     message = "With a sink, a row with no visible key must give out = 0, and the sink's logit as its lse."
     yield Model(message, free=w.trial.empty_rows)

@@ -190,6 +190,8 @@ class _Search:
     def _find_excluded(self) -> None:
         call, declared = self.call, self.declared
         names = [*designs.HARMLESS, *(["softcap", "sinks"] if self.sign.ordinary and not self.sign.slight else [])]
+        if "sinks" in names and not (score_matrix(call) > -np.inf).any(-1).all():  # a sink keeps a sum from being 0
+            names.remove("sinks")
         names = [name for name in names if name in declared.options and name not in call.options]
         names = [name for name in names if OPTIONS[name].packed or not call.packs]
         if not names or self._shows(reduce(designs.with_idle, names, call)):

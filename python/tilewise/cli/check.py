@@ -15,6 +15,7 @@ from tilewise.conformance.checker.run import run_check
 from tilewise.conformance.checker.settings import KEYS, read_keys, split_keys
 from tilewise.conformance.reports import terminal
 from tilewise.conformance.reports.files import check_paths, write_reports
+from tilewise.conformance.running.allocator import keep_freed_memory
 from tilewise.conformance.targets.declaration import Q_DTYPES
 from tilewise.reference.budget.precision import PRECISIONS
 from tilewise.reference.contract.formats import ALL_DTYPES
@@ -120,6 +121,7 @@ def run(args: argparse.Namespace) -> int:
     values = keys_from(args)
     settings, declared = split_keys(values)
     check_paths(settings.reports)
+    keep_freed_memory()
     words = [args.target] if args.cmd is None else ["--cmd", args.cmd]
     words += ["--config", args.config] if args.config else []  # or a pyproject.toml would take its place
     log = Console(stderr=True)

@@ -21,13 +21,14 @@ from ..scene import Scene
 from .masks import broadcast_shape
 from .serving import free_pages, spoil_unused
 from .sparse import key_indices, key_ranges
+from .twists import TWISTS
 
 _FEW_ROWS = 8  # up to which every row's edges are marked
 _MOST_ELEMENTS = 2**18  # of a mask or a bias that has a choice of shapes
 _SPIKE = 4.0
 
 
-def _set_lengths(scene: Scene, packed: bool, gaps: bool) -> None:
+def _set_lengths(scene: Scene, packed: bool, gaps: bool, twist: Callable[..., None] | None) -> None:
     """One sequence is whole. The others have one query, all or some, and if they can at least as many keys."""
     s, draw, paged = scene.shape, scene.draw, "page_table" in (*scene.options, *scene.limits.always)
     whole, *others = draw.permutation(s.b)
@@ -37,13 +38,15 @@ def _set_lengths(scene: Scene, packed: bool, gaps: bool) -> None:
     if gaps and others:
         k_lens[others[0]] = 0
         q_lens[others[1:2]] *= not packed
+    if twist:
+        twist(scene, q_lens if packed else q_lens.copy(), k_lens, (*others, whole)[0])
     if packed and paged and scene.limits.equal_lengths:  # each sequence has as many queries as its pages hold
         scene.q_lens[:], scene.k_lens[:] = s.nq, s.nk
     elif packed:
         scene.set_lengths(q_lens, k_lens)
         k_lens = scene.k_lens
     if "kv_lens" in scene.options:
-        if not paged and (packed or s.b == 1):  # or it would change nothing. The remainder by a tile stays.
+        if not (paged or twist) and (packed or s.b == 1):  # or it would change nothing. The remainder by a tile stays.
             k_lens = k_lens - np.where(k_lens > 64, 32, k_lens // 4)
         scene.options["kv_lens"] = k_lens.astype(np.int32)
 
@@ -65,7 +68,8 @@ def _window(scene: Scene) -> tuple[int | None, int | None]:
 
 def _spans(scene: Scene) -> Array:
     """About how many keys a row of each sequence sees, `[B, 1, 1]`."""
-    left, right = scene.options.get("window") or (scene.shape.nk, None)
+    left, right = scene.options.get("window") or (None, None)
+    left = scene.shape.nk if left is None else left
     listed = scene.options["key_indices"].shape[-1] if "key_indices" in scene.options else scene.shape.nk
     return np.asarray(np.clip(scene.last_seen.max(-1, keepdims=True) + 1, 1, min(left + 1 + (right or 0), listed)))
 
@@ -176,16 +180,23 @@ def combination(
     gaps: bool = False,
     freed: bool = False,
     open_right: bool = False,
+    twist: tuple[str, ...] = (),
 ) -> None:
     """A path that only a few conditions together select is wrong: the calls change with the seed, and every key has
     its own large element in V."""
     options, scene.page_size = scene.options, page_size or scene.page_size
     wanted = [name for name in FITTED if options.pop(name, False) is None]
-    _set_lengths(scene, scene.packed, gaps)
+    twists = {TWISTS[name].part: TWISTS[name].apply for name in twist}
+    of_scores = twists.pop("scores", None)
+    _set_lengths(scene, scene.packed, gaps, twists.pop("lengths", None))
     for name in wanted:
         options[name] = FITTED[name](scene)
         if name == "window" and open_right:
             options[name] = options[name][0], None
+        if name in twists:
+            twists.pop(name)(scene)
+    for apply in twists.values():
+        apply(scene)
     landmarks = _landmarks(scene)
     scene.sharpen(1 if scene.shape.nk < 8 * scene.shape.dv else 0.6)
     scene.q *= scene.draw.uniform(0.6, 1.3, *scene.q.shape[:3], 1)
@@ -193,6 +204,8 @@ def combination(
     _spike_values(scene, landmarks)
     if "sinks" in options:
         options["sinks"] += level
+    if of_scores:
+        of_scores(scene)
     if garbage:
         spoil_unused(scene, math.nan)
     if freed:
@@ -202,4 +215,16 @@ def combination(
 @family("gradient", [on(5, 97, b=2, h=(6, 2), d=96, causal=True, window=None, sinks=None)], rough=True, backward=True)
 def gradient_combination(scene: Scene, **settings: Any) -> None:
     """The same in the backward pass."""
+    combination(scene, **settings)
+
+
+@family(
+    "empty-row",
+    [on(5, 97, b=2, h=(6, 2), d=96, causal=True, kv_lens=None, twist=("keyless-last",))],
+    tier="strict",
+    rough=True,
+    even=True,
+)
+def corner_combination(scene: Scene, **settings: Any) -> None:
+    """The same for what only the strict tier asks, such as the `lse` of an empty row or a negative scale."""
     combination(scene, **settings)

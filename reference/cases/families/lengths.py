@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..recipe import family, on
+from ..recipe import USUAL, family, on
 from ..scene import Scene
 
 # One under, at and one over common tiles. 768 is a multiple of 16, 24, 32, 48, 64, 96, 128, 192 and 256; 1120 is one of
@@ -106,21 +106,25 @@ def every_key(scene: Scene) -> None:
         on(8, 66001, h=1, d=16, causal=True),
         on(8, 66001, h=1, d=16, window=(40000, 0)),
         on(66001, 3, h=1, d=8),
+        *(on(9, 34001, h=1, d=8, **{name: USUAL}) for name in ("mask", "bias")),
+        on(2, 100003, h=1, d=8, square=None, kv_lens=100003, page_table=USUAL, page_size=1),
+        on(2, 66001, b=2, h=1, d=8, packed=True),
     ],
     when=lambda shape: max(shape.nq, shape.nk) > 2**15,
     even=True,
 )
-def far_index(scene: Scene) -> None:
+def far_index(scene: Scene, page_size: int = 0) -> None:
     """An index wraps at 2^15 or 2^16: dominant keys lie on both sides of each."""
+    scene.page_size = page_size or scene.page_size
     past = np.array([2**15, 2**16, 2**15 - 1, 2**16 - 1])[scene.roles % 4] % scene.shape.nk
     scene.aim(past, scene.positions if scene.options else scene.shape.nk - 1, scene.scattered())
 
 
 @family(
     "index-overflow",
-    [on(2, 3, b=258, h=1, d=16), on(2, 3, h=258, d=16)],
+    [on(2, 3, b=258, h=1, d=16), on(2, 3, h=258, d=16), on(1, 2, b=257, h=256, d=8)],
     when=lambda shape: shape.b * shape.hq * max(shape.nq, shape.nk) * shape.d < 3_000_000,
 )
 def many_heads(scene: Scene) -> None:
-    """The index of a batch entry or head wraps at 2^8."""
+    """The index of a batch entry or head wraps at 2^8, or the grid has room for only 65,535 of them together."""
     scene.sharpen()

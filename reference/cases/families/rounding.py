@@ -21,6 +21,9 @@ from ..scene import Scene
         on(1, 2100, b=2, h=(32, 1), square=128),
         on(64, 16400, h=1, square=2048),
         on(256, 256, b=4, h=4, d=2),
+        on(1, 1104, b=2, h=(16, 2), d=128, square=None, kv_lens=USUAL, page_table=USUAL),
+        on(4, 1104, b=2, h=(8, 1), square=None, causal=True, kv_lens=USUAL, page_table=USUAL),
+        on(64, 1100, b=2, h=1, packed=True),
     ],
     statistical=True,
 )
