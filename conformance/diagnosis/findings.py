@@ -51,7 +51,8 @@ class _Group:
         """Whether the two are one fault, as far as their causes and triggers tell."""
         ours, theirs = self.examination.trigger, other.trigger
         same_words = self.cause.message == other.cause.message and self.cause.kind != "unexplained"
-        alike = ours.has_sizes_like(theirs) and (same_words or ours.switches == theirs.switches)
+        fewer, more = sorted((ours.switches.items(), theirs.switches.items()), key=len)
+        alike = ours.has_sizes_like(theirs) and (same_words or fewer == more or (bool(fewer) and fewer <= more))
         return self.cause.kind == other.cause.kind and (alike or not (ours.known and theirs.known))
 
     def finding(self) -> Finding:

@@ -17,6 +17,7 @@ from tilewise.conformance.diagnosis.triggers.ranges import Range, Scan
 from tilewise.conformance.diagnosis.triggers.resizing import WAYS, equalised, resized, sizes_of, with_a_short_sequence
 from tilewise.conformance.diagnosis.triggers.signs import Sign
 from tilewise.conformance.diagnosis.triggers.trigger import Trigger
+from tilewise.conformance.diagnosis.words import listing
 from tilewise.conformance.judging.traits import views
 from tilewise.conformance.targets import Declaration
 from tilewise.reference.contract.formats import FORMATS, FP8, KV_DTYPES, round_to
@@ -144,7 +145,10 @@ class _Search:
 
     def _find_needed(self) -> None:
         if self.call.views and self._needs(replace(self.call, layouts={})):
-            self.switches["views"] = True
+            if {*self.call.views} & {*"qkv"}:
+                self.switches["views"] = True
+            else:
+                self.more.append(f"a strided {listing(self.call.views, 'or')}")
         if self.call.implied and self._needs(equalised(self.call)):
             self.more.append(_RAGGED)
         if self.call.packs and self._needs(self._unpacked()):
@@ -352,7 +356,7 @@ class _Search:
             return (self._strength_at(name, n, found) or 0) <= 1 or self.sign.is_same(self._failing)
 
         scan = Scan(lambda n: self._strength_at(name, n, found), lambda n: self._takes(name, n), start, is_same)
-        bounds = scan.range(self._ladder(name), tiled=name in (*_LENGTHS, "head_dim", "group"))
+        bounds = scan.range(self._ladder(name), tiled=name in (*_LENGTHS, "head_dim", "group", "page_size"))
         if name in _LEAN and self.sign.ordinary and not self.square and name not in self.lean and bounds.least:
             self.lean[name] = min(start, next(n for n in scan.failing if n >= bounds.least))
         return bounds
