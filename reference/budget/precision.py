@@ -17,7 +17,7 @@ MERGE_LIMIT = 2.0**-6  # the most that merging parts by their float32 lse may co
 SMALLEST_NORMAL = 2.0**-126  # of float32 and bfloat16; an input below it may be read as zero
 RANGE = 2.0**100  # sums of magnitudes from here up are outside the contract
 
-FP8_STEP = 2.0**-13  # what one instruction of an FP8 tensor core may lose of the magnitudes so far
+FP8_STEP = 2.0**-13  # the last bit that an FP8 tensor core keeps, as a share of the largest term that it adds
 FP8_PRODUCTS = 32  # that one such instruction adds
 FP8_SPAN = 256  # the most keys that may be summed that way before the sum moves to float32
 FP8_GAIN = 2.0**8  # what the largest weight of a row is raised to before the weights are rounded to e4m3

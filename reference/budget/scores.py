@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
-
-from ..contract.arrays import Tensor, products, wide
+from ..contract.arrays import Tensor, namespace, products, wide
 from ..plain import Rows
 from .dequantising import Dequantising, rounded
 from .precision import FP8_PRODUCTS, FP8_STEP, RANGE, SMALLEST_NORMAL, Profile, W, at_most, flushed
@@ -30,8 +28,9 @@ class ScoreError:
             self.out_of_range = xp.any(rows.seen[..., : rows.width] & (magnitudes >= limit), axis=-1, keepdims=True)
 
         scaling = 2 * W * len(heads.scales.keys() & {"q", "k", *["v"] * heads.latent})
-        fp8_steps = FP8_STEP * (math.ceil(d / FP8_PRODUCTS) + 1) * profile.is_fp8
-        dot_product = ((d + 2) * W + scaling + fp8_steps + profile.score_rounding) * magnitudes
+        dot_product = ((d + 2) * W + scaling + profile.score_rounding) * magnitudes
+        if profile.is_fp8:
+            dot_product += _fp8_steps(rows.q, k, magnitudes)
         dot_product += at_most(magnitudes, 2 * d * SMALLEST_NORMAL)  # underflow, which a huge scale shows
         if oddities.subnormal or has_subnormals(q):
             dot_product += flushed(q) @ abs(k).mT + q @ flushed(abs(k)).mT
@@ -66,6 +65,19 @@ class ScoreError:
             sizes = (dequantising, xp.minimum(probable, dequantising), xp.minimum(usual, dequantising))
             self.delta, self.probable, self.usual = (self.delta + _where_seen(rows, x) for x in sizes)
             self.trials, self.folded = ([_where_seen(rows, x) for x in each] for each in (self.trials, self.folded))
+
+
+def _fp8_steps(q: Tensor, k: Tensor, magnitudes: Tensor) -> Tensor:
+    """An instruction cuts each of its terms towards zero, so the losses of opposite signs can only cancel."""
+    xp, starts = namespace(q), range(0, q.shape[-1], FP8_PRODUCTS)
+    lost = so_far = xp.zeros_like(magnitudes)
+    for columns in (slice(start, start + FP8_PRODUCTS) for start in starts):
+        left, right = q[..., columns], k[..., columns]
+        of_one_sign = (left.shape[-1] + abs(products(xp.sign(left), right, xp.sign))) / 2
+        largest = xp.sqrt(xp.sqrt(products(xp.square(left * left), right, lambda x: xp.square(x * x))))
+        before, so_far = abs(so_far), so_far + products(left, right)
+        lost = lost + (of_one_sign + 1) * xp.maximum(before, largest) + abs(so_far)
+    return FP8_STEP * xp.maximum(lost, (len(starts) + 1) * magnitudes)
 
 
 def _where_seen(rows: Rows, x: Tensor) -> Tensor:

@@ -116,6 +116,23 @@ def test_right_designs_pass_the_statistical_test(dtype):
         assert all(judge(design(each)["out"], expected).passes(statistical=True) for design in RIGHT)
 
 
+@pytest.mark.parametrize("nk", [1, 40, 700])
+@pytest.mark.parametrize("d", [32, 128, 256])
+def test_right_fp8_designs_pass_where_one_channel_dwarfs_the_others(d, nk):
+    """The tensor core drops the small products. Half of the keys have none, and half have them of one sign."""
+    rng = np.random.default_rng(d + nk)
+    q, k = np.full((1, 1, 8, d), 1.875), np.full((1, 1, nk, d), 2.0) * (np.arange(nk) % 2 == 0)[:, None]
+    q[..., 0], k[..., 0] = 256, 128
+    q, k, v = (round_to(x, ALL_DTYPES[FP8]) for x in (q, k, rng.standard_normal((1, 1, nk, d))))
+    assert_accepted(Call(q, k, v, {"scale": 2.0**-9}))
+
+
+@pytest.mark.parametrize("lift", [8.9, 9.1, 9.6])
+def test_right_fp8_designs_pass_where_one_weight_dwarfs_the_others(lift):
+    call = quantised(tied_call("flat, one sign", "float32", 4, 256), FP8, "tensor", names="qkv")
+    assert_accepted(with_options(call, bias=np.float32(lift) * (np.arange(256) == 0), out_dtype="float32"))
+
+
 @pytest.mark.parametrize("name", ["one sign", "flat, one sign"])
 def test_a_short_fp8_accumulator_is_rejected(name):
     call = quantised(tied_call(name, "float32", 4, 4096, d=128), FP8, "tensor", names="qkv")

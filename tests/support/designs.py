@@ -32,9 +32,12 @@ def quantised(call, dtype, grain, power_of_two=False, names="kv"):
 
 
 def fp8_product(a, b, acc):
-    """`acc + a @ b` on an FP8 tensor core, which cuts each sum of 32 products off after 14 bits."""
+    """`acc + a @ b` on Hopper's FP8 tensor core. It cuts 32 products and `acc` off 13 bits below the largest."""
+    acc = np.broadcast_to(F(acc), (len(a), b.shape[1]))
     for first in range(0, a.shape[-1], 32):
-        total = (acc + a[:, first : first + 32] @ b[first : first + 32]).astype(F)
+        terms = np.concatenate([acc[None], a.T[first : first + 32, :, None] * b[first : first + 32, None]])
+        step = np.ldexp(F(1), np.maximum(np.frexp(np.abs(terms).max(0))[1] - 14, -126))
+        total = np.trunc(terms / step).sum(0) * step
         acc = (total.view(np.uint32) & np.uint32(0xFFFFFC00)).view(F)
     return acc
 
