@@ -40,7 +40,7 @@ def smallest_first(attempts: list[Attempt]) -> list[Attempt]:
     def size(attempt: Attempt) -> tuple[object, ...]:
         case = attempt.case
         work = case.shape.scores * (case.shape.d + case.shape.dv)
-        return attempt.skipped, case.tier != "core", len(case.options), work
+        return attempt.skipped, case.tier != "core", "twist" in case.variant.arguments, len(case.options), work
 
     return sorted(attempts, key=size)
 

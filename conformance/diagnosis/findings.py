@@ -35,6 +35,7 @@ class _Group:
     attempts: list[Attempt]
     advice: Advice | None = None  # in place of the cause's own
     merged: list[_Group] = field(default_factory=list)  # other examinations that found the same fault
+    also_with: list[Trigger] = field(default_factory=list)  # of counted cases that lie outside its own trigger
 
     @property
     def cause(self) -> Cause:
@@ -42,7 +43,8 @@ class _Group:
 
     @property
     def trigger(self) -> Trigger:
-        return reduce(Trigger.either, (each.trigger for each in self.merged), self.examination.trigger)
+        others = (*(each.trigger for each in self.merged), *self.also_with)
+        return reduce(Trigger.either, others, self.examination.trigger)
 
     def reaches(self, attempt: Attempt) -> bool:
         return not self.attempts[0].traits & self.cause.reach or bool(attempt.traits & self.cause.reach)
@@ -119,6 +121,7 @@ class Diagnosis:
             group = self._examined(first := left.pop(0))
             if owner := self._owner(group, named):
                 owner.attempts += [first, *(each for each in left if _is_drawn(each) and self._covers(group, each))]
+                owner.also_with += [] if admits(self._examiner, owner.trigger, first) else [group.trigger]
                 group = owner
             elif group.cause.kind != "unexplained":
                 group.attempts += self._like(group, left)

@@ -204,9 +204,12 @@ def _without_garbage(call: Neutral) -> Neutral:
 
 
 def dropped(call: Neutral, name: str) -> Neutral:
-    """Without `kv_lens`, the keys end where the longest sequence did. A scale goes into its tensor."""
+    """Without `kv_lens`, the keys end where the longest sequence did, but pages keep one.
+
+    A scale goes into its tensor.
+    """
     if name == "kv_lens":
-        longest = _cut(call, slice(None), slice(int(key_counts(call).max(initial=0))))
+        longest = _cut(call, slice(None), slice(int(key_counts(call).max(initial=bool(call.pages)))))
         call = replace(_without_garbage(longest), pages=call.pages)
     if name == "scale" and not codes.is_fp8(call):
         factor = call.scale / without(call, name).scale

@@ -23,7 +23,7 @@ def which(w: Witness) -> str:
     return f"{listing(failed)} {'is' if len(failed) == 1 else 'are'} wrong"
 
 
-@rule("gradient", Basis.STATED, results=GRADIENTS)
+@rule("gradient", Basis.STATED, results=("dq", "dk"))
 def term_missing(w: Witness) -> Iterator[Model]:
     call = w.call
     assert call.dout is not None

@@ -14,6 +14,7 @@ from tilewise.conformance.diagnosis.lab import NOTICEABLE, Answer, Lab, Trial, g
 from tilewise.conformance.diagnosis.limits import Search
 from tilewise.conformance.diagnosis.neutral import Neutral
 from tilewise.conformance.judging.traits import ORDINARY_SCORE, largest, views
+from tilewise.reference.contract.options import OPTIONS
 from tilewise.reference.contract.slicing import without
 
 _MAY_HIDE_NOTHING = ("window", "mask", "block_mask", "kv_lens", "q_offset", "key_ranges", "key_indices")
@@ -55,6 +56,8 @@ class WrongAnswer(Sign):
         self.slight = not trial.gross and trial.outcome.verdicts[trial.result].used * min(coarsest, 1) < 10
 
     def strength(self, call: Neutral) -> float | None:
+        if any(each.gradient == self._result and name not in call.options for name, each in OPTIONS.items()):
+            return 0.0  # there is no such gradient to get wrong
         answer = self._lab.answer(call)
         if answer is None or self._result not in answer.results:
             return None
