@@ -86,6 +86,23 @@ LOOK_ALIKES = {
     "a path for sinks gives NaN": ("sinks", NAN, small(sinks=SINKS), ""),
     "a path for windows halves out": ("window", HALVED, small(window=(30, 0)), ""),
     "a path for windows gives NaN": ("window", NAN, small(window=(30, 0)), ""),
+    "a path for short caches gives NaN": ("kv_lens", NAN, small(kv_lens=np.int32([40])), ""),
+    "a path for offsets gives NaN": ("q_offset", NAN, small(causal=True, q_offset=20), "unwritten-output"),
+    "a path for blocks gives NaN": ("block_mask", NAN, small(nk=300, block_mask=np.array([[False, True, True]])), ""),
+    "a path for masks loses its tail": ("mask", counted(0, 64, 90), small(mask=np.arange(90) % 3 > 0), "tile-tail"),
+    "a path for masks is always causal": (
+        "mask",
+        {"band": lambda k, band: (band[0], 0)},
+        small(40, mask=np.arange(90) % 3 > 0),
+        "causal-alignment",
+    ),
+    "a path for sinks reads past kv_lens": (
+        "sinks",
+        {"length": lambda k, n: min(n + 8, k.nk)},
+        small(sinks=SINKS, kv_lens=np.int32([40])),
+        "garbage-read",
+    ),
+    "one key is lost where it is the only one": (None, {"length": lambda k, n: n - 1}, small(1, 1), "tile-tail"),
     "a partly hidden tile gives NaN": ("mask", HIDES_BY_PRODUCT, small(mask=np.tri(6, 90, 30, dtype=bool)), ""),
     "a path for scales gives NaN": ("scale", NAN, small(scale=-0.2), ""),
     "later rows are doubled": (

@@ -139,12 +139,21 @@ def hidden_keys_fill_total(w: Witness) -> bool:
 
 @observation
 def nan_needs_no_hidden_stretch(w: Witness) -> bool:
-    """Whether a row gives NaN although it sees some of every 8 keys."""
+    """Whether a row gives NaN although it sees some of every 8 keys. Listed keys lie in no stretches."""
     call, most = w.call, np.arange(w.call.nk) % 4 < 3
+    if "key_indices" in w.needed:
+        return True
+    for name in call.given.keys() & {"block_mask", "key_ranges"}:
+        call = designs.hiding_nothing(call, name)
     loose: dict[str, Any] = {}
+    if "kv_lens" in call.given and not call.implied:
+        loose["kv_lens"] = np.full_like(call.options["kv_lens"], call.nk)
+    if "q_offset" in w.needed:
+        loose["q_offset"] = call.options["q_offset"] * 0 + call.nk - call.nq
     if "window" in call.given:
         left, right = call.options["window"]
-        loose["window"] = (left if left is None else max(left, int(offsets(call).min()) - 3), right)
+        last = int(offsets(with_options(call, **loose)).max()) + call.nq - 1
+        loose["window"] = (left if left is None else max(left, last - 3), right)
     for name, shown in (("mask", True), ("bias", 0)):
         if name in call.given and (x := call.options[name]).shape[-1] == call.nk:
             loose[name] = np.where(most, np.full_like(x, shown), x)
