@@ -32,10 +32,8 @@ class Arena {
   }
 
   // A row takes an odd number of cache lines, so that a walk down a column uses every set of the cache.
-  Matrix matrix(int64_t rows, int columns) {
-    const int stride = (ceil_div(columns, kLineWords) | 1) * kLineWords;
-    return {take<float>(rows * stride), stride};
-  }
+  static constexpr int stride_for(int columns) { return (ceil_div(columns, kLineWords) | 1) * kLineWords; }
+  Matrix matrix(int64_t rows, int columns) { return {take<float>(rows * stride_for(columns)), stride_for(columns)}; }
 
   size_t used() const { return used_; }
 
@@ -149,9 +147,13 @@ inline void read_floats(const Line& from, int n, float* to) { read_floats({from,
 
 template <class Elements>
 TILEWISE_INLINE void write_floats(Elements, const float* from, int n, float factor, Line to) {
-  const int whole = to.stride == 1 ? n / kLanes * kLanes : 0;
-  for (int i = 0; i < whole; i += kLanes) Elements::write(load(from + i) * factor, to.data + i * Elements::kSize);
-  for (int i = whole; i < n; ++i) to.set(i, from[i] * factor);
+  const auto write = [&](int i) { Elements::write(load(from + i) * factor, to.data + i * Elements::kSize); };
+  if (to.stride != 1 || n < kLanes) {
+    for (int i = 0; i < n; ++i) to.set(i, from[i] * factor);
+    return;
+  }
+  for (int i = 0; i < n - kLanes; i += kLanes) write(i);
+  write(n - kLanes);  // it may overlap the vector before it
 }
 
 inline void write_floats(const float* from, int n, float factor, const Line& to) {

@@ -36,7 +36,7 @@ class Results {
   void put(const Panel& panel, int64_t index, int first, Vec m, Vec total, Matrix acc, Matrix spare) const {
     const Problem& p = group_.p;
     const int count = min(kLanes, panel.rows - first);
-    if (splits_ > 1 || p.sinks || p.out.stride[3] != 1 || dv_ % kLanes != 0) {
+    if (splits_ > 1 || p.sinks || p.out.stride[3] != 1 || dv_ < kLanes) {
       float ms[kLanes], totals[kLanes];
       store(m, ms);
       store(total, totals);
@@ -53,7 +53,8 @@ class Results {
     }
     const Vec factor = 1 / total * p.dropout.gain;
     with_floats(p.out.dtype, [&](auto elements) {
-      for (int column = 0, n = dv_; column < n; column += kLanes) {
+      for (int done = 0, n = dv_; done < n; done += kLanes) {
+        const int column = min(done, n - kLanes);  // the last square may overlap the one before it
         Vec x[kLanes];
         TILEWISE_UNROLL for (int i = 0; i < kLanes; ++i) x[i] = total == 0.0f ? Vec{} : load(acc[column + i]) * factor;
         transpose(x);

@@ -120,7 +120,7 @@ class Scoring {
 
   // A hidden score may have overflowed, so it is replaced rather than added to.
   static void add_term(Vec term, float* score, float factor = 1) {
-    store(term == -kInfinity ? term : load(score) * factor + term, score);
+    store(term == -kInfinity ? term : fma(load(score), splat(factor), term), score);
   }
 
   // Whether a tile's terms come from memory that differs from row to row.
