@@ -16,6 +16,7 @@ add_library(tilewise_cpu
   common/argument.cpp common/validate.cpp
   cpu/api.cpp cpu/gradients.cpp cpu/machine.cpp cpu/merge.cpp cpu/normalisers.cpp cpu/paths.cpp
   cpu/plain.cpp cpu/threads.cpp)
+set_source_files_properties(cpu/merge.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)  # it joins split keys
 add_library(tilewise::cpu ALIAS tilewise_cpu)
 tilewise_cpu_settings(tilewise_cpu)
 set_target_properties(tilewise_cpu PROPERTIES EXPORT_NAME cpu)

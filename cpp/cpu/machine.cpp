@@ -41,6 +41,7 @@ Features detect() {
   f.avx2 = has(saved, kYmm) && has(basic.ecx, bit_FMA | bit_F16C) && has(extended.ebx, bit_AVX2);
   f.avx512 = f.avx2 && has(saved, kZmm) && has(extended.ebx, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL);
   f.avx512bf16 = f.avx512 && has(Leaf(7, 1).eax, bit_AVX512BF16);
+  f.vbmi = f.avx512 && has(extended.ecx, bit_AVX512VBMI);
   f.amx = f.avx512bf16 && has(saved, kTiles) && has(extended.edx, kAmxTileAndBf16);
   return f;
 }

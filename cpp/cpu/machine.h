@@ -7,7 +7,7 @@ namespace tilewise::cpu {
 
 // An instruction set counts only if the operating system saves its registers too.
 struct Features {
-  bool avx2, avx512, avx512bf16, amx, neon;
+  bool avx2, avx512, avx512bf16, vbmi, amx, neon;
   bool intel;
 };
 

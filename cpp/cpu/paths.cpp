@@ -73,10 +73,12 @@ const Path& fastest_path() {
   return *path;
 }
 
-// The kernels for bfloat16 multiply the very bits that are stored.
+bool has_codes(const Problem& p) { return element_size(p.k.dtype) == 1; }
+
+// The kernels for bfloat16 multiply the very bits that are stored, or else 8-bit codes, which are exact in bfloat16.
 bool has_bfloat16_factors(const Problem& p) {
-  return p.q.dtype == TILEWISE_BFLOAT16 && p.k.dtype == TILEWISE_BFLOAT16 &&
-         (!p.dout || p.dout.dtype == TILEWISE_BFLOAT16) && !p.q_scale && !p.k_scale && !p.v_scale;
+  if (p.q.dtype != TILEWISE_BFLOAT16 || p.q_scale || (p.dout && p.dout.dtype != TILEWISE_BFLOAT16)) return false;
+  return has_codes(p) ? features().vbmi : p.k.dtype == TILEWISE_BFLOAT16 && !p.k_scale && !p.v_scale;
 }
 
 }  // namespace

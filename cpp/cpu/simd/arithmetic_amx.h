@@ -10,6 +10,8 @@ struct AmxArithmetic : Bfloat16Arithmetic {
   static constexpr int kSide = 16;
   static constexpr int kGrain = 2 * kSide;
 
+  using Codes = void;  // on these cores, a product of pairs takes longer than two of floats
+
   struct Scope {
     Scope() {
       struct alignas(64) Shapes {

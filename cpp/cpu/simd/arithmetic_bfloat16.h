@@ -4,12 +4,15 @@
 
 #include "cpu/simd/math.h"
 #include "cpu/simd/multiply.h"
+#include "cpu/simd/paired_codes.h"
 
 namespace tilewise::cpu::TILEWISE_TARGET {
 
 struct Bfloat16Arithmetic {
   static constexpr int kPerWord = 2;
   static constexpr int kGrain = kChains;
+
+  using Codes = PairedCodes;
 
   struct Scope {};
 
@@ -29,6 +32,12 @@ struct Bfloat16Arithmetic {
 
   static void read(const Lines& from, int n, Matrix to) {
     for (int row = 0; row < from.count; ++row) read(from[row], n, to[row]);
+  }
+
+  // Makes whole vectors of words from twice as many floats.
+  TILEWISE_INLINE static void round(const float* from, int words, float* to) {
+    for (int i = 0; i < words; i += kLanes)
+      store(Vec(rounded(load(from + 2 * i), load(from + 2 * i + kLanes))), to + i);
   }
 
   static Matrix stacked(Matrix rows, int count, int columns, Matrix spare) {

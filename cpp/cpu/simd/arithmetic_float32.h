@@ -14,6 +14,8 @@ struct Float32Arithmetic {
   static constexpr int kPerWord = 1;      // elements
   static constexpr int kGrain = kChains;  // the keys of a tile are padded to a multiple of this
 
+  using Codes = void;  // what multiplies 8-bit codes in decoding, if they are not to be widened to float32
+
   // Held around the products of a tile, for arithmetic with registers of its own to set up.
   struct Scope {};
 

@@ -1,6 +1,8 @@
 // The forward pass of a group with too few rows to fill the lanes. Memory is the limit here: see streaming.h.
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/simd/results.h"
 #include "cpu/simd/scores.h"
 #include "cpu/simd/softmax.h"
@@ -31,12 +33,13 @@ class Decode {
         tile_keys_(tile_keys(p_)),
         scoring_(group),
         softmax_(scoring_.unit()),
-        paired_(Arithmetic::kPerWord == 2 && p_.k.stride[3] == 1 && p_.d % (2 * kLanes) == 0),
+        paired_k_(pairs(p_.k, p_.k_scale, p_.d)),
+        paired_v_(is_coded(p_.v) && pairs(p_.v, p_.v_scale, p_.dv)),
         scores_(arena.matrix(kMaxRows, tile_keys_)),
         latent_(arena.matrix(p_.qv ? kMaxRows : 0, tile_keys_)),
         terms_(arena.matrix(kMaxRows, tile_keys_)),
         staged_(arena.matrix(tile_keys_, max(p_.d, p_.dv))),
-        scales_(arena.take<float>(ceil_div(max(p_.d, p_.dv), kLeastSpan) * tile_keys_)) {
+        scales_(arena.matrix(ceil_div(max(p_.d, p_.dv), kLeastSpan), tile_keys_)) {
     for (int i = 0; i < heads; ++i) {
       states_[i].q = Queries::take(p_.d, arena);
       states_[i].qv = Queries::take(p_.qv ? p_.dv : 0, arena);
@@ -73,7 +76,9 @@ class Decode {
   }
 
  private:
-  static constexpr int kMostKeys = 256, kMaxHeads = 8;
+  static constexpr int kMaxHeads = 8;
+  using Codes = typename Arithmetic::Codes;
+  static constexpr bool kPairsCodes = !std::is_void_v<Codes>;
 
   // Every lane of m is the same, and total is the sum of its lanes.
   struct State {
@@ -91,15 +96,22 @@ class Decode {
 
   // Where the keys and the values of a step lie. The last stands in for those that are missing.
   struct Addresses {
-    char *k[kMostKeys], *v[kMostKeys];
+    char *k[kMostTileKeys], *v[kMostTileKeys];
   };
 
-  // Each tile costs some time by itself, but those in use and on their way must fit the first-level cache. A mask
-  // can only skip whole tiles, so it keeps them short.
+  // Each tile costs some time by itself, but those in use and on their way must fit the first-level cache. Paired
+  // codes are over so soon that the first counts for more. A mask can only skip whole tiles, so it keeps them short.
   static int tile_keys(const Problem& p) {
-    const int64_t bytes = max(p.d, p.dv) * element_size(p.k.dtype);
-    if (bytes > 128 || p.mask || p.block_mask || p.bias) return kMostKeys / 4;
-    return bytes > 64 ? kMostKeys / 2 : kMostKeys;
+    const int64_t bytes = max(p.d, p.dv) * element_size(p.k.dtype) / (kPairsCodes && is_coded(p.k) ? 2 : 1);
+    if (bytes > 128 || p.mask || p.block_mask || p.bias) return kMostTileKeys / 4;
+    return bytes > 64 ? kMostTileKeys / 2 : kMostTileKeys;
+  }
+
+  static bool is_coded(const View& view) { return element_size(view.dtype) == 1; }
+
+  static bool pairs(const View& view, const Scale& scale, int width) {
+    if (Arithmetic::kPerWord == 1 || view.stride[3] != 1 || width % (2 * kLanes) != 0) return false;
+    return !is_coded(view) || (kPairsCodes && scale.span % kLeastSpan == 0);
   }
 
   void start(State& state, const Group& group) const {
@@ -113,8 +125,8 @@ class Decode {
           scale_floats(staged_[0], width, group.query_scales(p_.q_scale, state.panel, row), p_.q_scale.span);
         for (int c = 0; c < (paired ? width / 2 : width); c += kLanes) store(load(staged_[0] + c), to.at(row, c));
       };
-      read(p_.q, p_.d, paired_, state.q);
-      if (p_.qv) read(p_.qv, p_.dv, false, state.qv);
+      read(p_.q, p_.d, paired_k_, state.q);
+      if (p_.qv) read(p_.qv, p_.dv, paired_v_, state.qv);
       fill(state.acc[row], p_.dv, 0);
       state.m[row] = splat(-kInfinity);
       state.total[row] = Vec{};
@@ -144,24 +156,24 @@ class Decode {
     locate_next(ahead);
 
     const Source k = source(step, p_.k, p_.k_scale, p_.d, now.k, {now.v, tile_keys_, p_.dv * element_size(p_.v.dtype)});
-    multiply(state.q, rows, k, count, paired_, scores_);
+    multiply(state.q, rows, k, count, paired_k_, scores_);
     const Source v =
         source(step, p_.v, p_.v_scale, p_.dv, now.v, {ahead.k, tile_keys_, p_.d * element_size(p_.k.dtype)});
-    if (p_.qv) multiply(state.qv, rows, v, count, false, latent_);
+    if (p_.qv) multiply(state.qv, rows, v, count, paired_v_, latent_);
     for (int row = 0; row < rows; ++row) {
       float* scores = scores_[row];
       for (int j = 0; j < padded && p_.qv; j += kLanes) store(load(scores + j) + load(latent_[row] + j), scores + j);
       weigh(state, row, padded,
             treatment == Treatment::kNothing ? nullptr : terms_[treatment == Treatment::kTerms ? row : 0]);
       if (p_.dropout.active) drop(state.streams.of_row(row), step.keys, scores);
-      scale_by_key(v, count, scores);
     }
-    for_each_run(rows, [&](auto run, int row) {
-      with_form(v, [&](auto form) { accumulate(form, run, scores_.from(row), v, count, state.acc.from(row)); });
-    });
+    add_values(rows, v, count, state.acc);
   }
 
   static void multiply(Queries q, int rows, const Source& k, int count, bool paired, Matrix products) {
+    if constexpr (kPairsCodes) {
+      if (paired && k.dtype != TILEWISE_BFLOAT16) return Codes::multiply(q, rows, k, count, products);
+    }
     for_each_run(rows, [&](auto run, int row) {
       const Queries from{q.at(row, 0)};
       const Matrix to = products.from(row);
@@ -169,6 +181,16 @@ class Decode {
       with_form(k, [&](auto form) { dot<Float32Arithmetic>(form, run, from, k, count, to); });
     });
     for (int row = 0; row < rows; ++row) scale_by_key(k, count, products[row]);
+  }
+
+  void add_values(int rows, const Source& v, int count, Matrix acc) const {
+    if constexpr (kPairsCodes) {
+      if (paired_v_) return Codes::add_values(scores_, rows, v, count, acc);
+    }
+    for (int row = 0; row < rows; ++row) scale_by_key(v, count, scores_[row]);
+    for_each_run(rows, [&](auto run, int row) {
+      with_form(v, [&](auto form) { accumulate(form, run, scores_.from(row), v, count, acc.from(row)); });
+    });
   }
 
   static void scale_by_key(const Source& source, int count, float* x) {
@@ -207,7 +229,7 @@ class Decode {
     group.for_each_span(p_.v, keys, [&](int n, const Lines& rows) { list_addresses(rows, to.v + n); });
     for (int64_t n = size(keys); n < tile_keys_; ++n) to.k[n] = to.k[n - 1], to.v[n] = to.v[n - 1];
     const auto fetch = [](int, const Lines& scales) {
-      const int apart = static_cast<int>(scales.step > 0 ? max<int64_t>(kCacheLine / scales.step, 1) : kMostKeys);
+      const int apart = static_cast<int>(scales.step > 0 ? max<int64_t>(kCacheLine / scales.step, 1) : kMostTileKeys);
       for (int n = 0; n < scales.count; n += apart) prefetch(scales[n].data);
     };
     if (p_.k_scale.runs) group.for_each_span(p_.k_scale, keys, fetch);
@@ -219,13 +241,13 @@ class Decode {
   Source source(Step step, const View& view, const Scale& scale, int width, char** rows, Lookahead ahead) const {
     const Group group = group_.sibling(step.head);
     const int count = static_cast<int>(size(step.keys));
-    const bool whole = view.stride[3] == 1 && width % kLanes == 0, coded = element_size(view.dtype) == 1;
+    const bool whole = view.stride[3] == 1 && width % kLanes == 0, coded = is_coded(view);
     if (whole && !coded && !scale) return {view.dtype, width, rows, ahead, {}, 0};
     const bool float8 = view.dtype == TILEWISE_FLOAT8_E4M3FN;
     if (whole && coded && scale.span % kLeastSpan == 0 && (!float8 || width % (2 * kLanes) == 0)) {
       const int runs = scale.span < width ? width / scale.span : 1;
-      gather_scales(group, step.keys, scale, runs, float8 ? kFloat8Unit : 1);
-      return {view.dtype, width, rows, ahead, {scales_, runs}, scale.span};
+      gather_scales(group, step.keys, scale, runs, float8 && !pairs(view, scale, width) ? kFloat8Unit : 1);
+      return {view.dtype, width, rows, ahead, scales_, scale.span};
     }
     for (int n = 0; n < round_up(count, kSums); ++n) {
       if (n < count) read_floats({rows[n], view.stride[3], view.dtype}, width, staged_[n]);
@@ -237,21 +259,9 @@ class Decode {
   }
 
   void gather_scales(const Group& group, Range keys, const Scale& scale, int runs, float unit) const {
-    if (size(keys) < tile_keys_) fill(scales_, runs * tile_keys_, 0);
-    group.for_each_span(scale, keys, [=, all = scales_](int first, const Lines from) {
-      float* to = all + first * runs;
-      const bool same = runs == 1 && from.step == 0;
-      const bool dense = from.step == runs * int64_t{sizeof(float)} && (runs == 1 || from.first.stride == 1);
-      int n = 0;
-      for (; (same || dense) && n + kLanes <= from.count; n += kLanes) {
-        for (int i = n * runs; i < (n + kLanes) * runs; i += kLanes) {
-          store((same ? splat(from.first.at<float>(0)) : load(&from.first.at<float>(0) + i)) * unit, to + i);
-        }
-      }
-      for (; n < from.count; ++n) {
-        for (int run = 0; run < runs; ++run) to[n * runs + run] = from[n].at<float>(run) * unit;
-      }
-    });
+    if (size(keys) < tile_keys_) clear(scales_, runs, tile_keys_);
+    group.for_each_span(scale, keys,
+                        [&](int first, const Lines from) { read_scales(from, runs, unit, scales_.from(0, first)); });
   }
 
   // Turns a row's products into weights.
@@ -297,9 +307,8 @@ class Decode {
   const int heads_, tile_keys_;
   const Scoring scoring_;
   const Softmax softmax_;
-  const bool paired_;  // q and k are multiplied as they are, two elements to a word
-  const Matrix scores_, latent_, terms_, staged_;
-  float* const scales_;
+  const bool paired_k_, paired_v_;  // they are multiplied as bfloat16, two elements to a word
+  const Matrix scores_, latent_, terms_, staged_, scales_;
   State states_[kMaxHeads];
   Addresses addresses_[2];  // of this step and the next, in turn
   int turn_ = 0;

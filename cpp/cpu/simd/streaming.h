@@ -8,7 +8,8 @@
 namespace tilewise::cpu::TILEWISE_TARGET {
 
 constexpr int kSums = max(kLanes, 8);  // accumulators: enough to hide the latency of a multiply-add
-constexpr int kLeastSpan = 32;         // the products apply a scale to a multiple of this many elements
+constexpr int kMostTileKeys = 256;
+constexpr int kLeastSpan = 32;  // the products apply a scale to a multiple of this many elements
 
 // A tile of k or v whose rows are whole, contiguous vectors, and the rows to prefetch meanwhile.
 struct Source {
@@ -16,12 +17,43 @@ struct Source {
   int width;
   const char* const* rows;  // with a stand-in for each missing key, up to a multiple of kSums
   Lookahead ahead;
-  // Of 8-bit rows, as [key][run]. If a row is one run, the products leave its scale to their caller.
+  // Of 8-bit rows, as [run][key]. If a row is one run, the products leave its scale to their caller.
   Matrix scales;
   int span;
 
   const float* scales_of_keys() const { return scales.data && span >= width ? scales[0] : nullptr; }
 };
+
+// Reads kRuns scales of each key, where they follow each other with no gap. Returns how many keys it has done.
+template <int kRuns>
+TILEWISE_INLINE int read_dense_scales(const float* from, int keys, float unit, Matrix to) {
+  int n = 0;
+  for (; n + kLanes <= keys; n += kLanes) {
+    Vec x[kRuns];
+    TILEWISE_UNROLL for (int i = 0; i < kRuns; ++i) x[i] = load(from + n * kRuns + i * kLanes);
+    deal(x);
+    TILEWISE_UNROLL for (int run = 0; run < kRuns; ++run) store(x[run] * unit, to[run] + n);
+  }
+  return n;
+}
+
+// to[run][key] = unit * from[key][run].
+TILEWISE_INLINE void read_scales(const Lines from, int runs, float unit, Matrix to) {
+  const float* first = &from.first.at<float>(0);
+  int n = 0;
+  if (runs == 1 && from.step == 0) {
+    for (const Vec same = splat(*first * unit); n + kLanes <= from.count; n += kLanes) store(same, to[0] + n);
+  } else if (from.step == runs * int64_t{sizeof(float)} && (runs == 1 || from.first.stride == 1)) {
+    if (runs == 1) n = read_dense_scales<1>(first, from.count, unit, to);
+    if (runs == 2) n = read_dense_scales<2>(first, from.count, unit, to);
+    if (runs == 4) n = read_dense_scales<4>(first, from.count, unit, to);
+    if (runs == 8) n = read_dense_scales<8>(first, from.count, unit, to);
+    if (runs == 16) n = read_dense_scales<16>(first, from.count, unit, to);
+  }
+  for (int run = 0; run < runs; ++run) {
+    for (int key = n; key < from.count; ++key) to[run][key] = from[key].at<float>(run) * unit;
+  }
+}
 
 // The rows take turns, a vector at a time, so that a product needs one register to address them all.
 struct Queries {
@@ -109,15 +141,15 @@ __attribute__((noinline)) void dot(Form, Run<kRows>, Queries q, const Source& so
     const Window<Form::kDtype, kKeys, kMaxHeadDim> window(k.rows + key, 0, words);
     Vec sums[kSums];
     TILEWISE_UNROLL for (Vec& sum : sums) sum = Vec{};
-    Matrix scales = Form::kInRuns ? k.scales.from(key) : Matrix{};
+    const float* scales = Form::kInRuns ? k.scales[0] + key : nullptr;
     for (int64_t column = 0, run_end = k.span; column < words; column += kVectors * kLanes) {
       k.ahead.advance<kKeys * kVectors * Form::kVectorBytes>();
-      if (Form::kInRuns && column == run_end) run_end += k.span, ++scales.data;
+      if (Form::kInRuns && column == run_end) run_end += k.span, scales += k.scales.stride;
       TILEWISE_UNROLL for (int j = 0; j < kKeys; ++j) {
         Vec x[kVectors];
         TILEWISE_UNROLL for (int c = 0; c < kVectors; ++c) {
           x[c] = window.read(j, column + c * kLanes);
-          if (Form::kInRuns && !kIntoSums) x[c] *= *scales[j];
+          if (Form::kInRuns && !kIntoSums) x[c] *= scales[j];
         }
         TILEWISE_UNROLL for (int r = 0; r < kRows; ++r) {
           Vec& sum = sums[r * kKeys + j];
@@ -125,7 +157,7 @@ __attribute__((noinline)) void dot(Form, Run<kRows>, Queries q, const Source& so
             Vec part = load(q.at(r, column)) * x[0];
             TILEWISE_UNROLL for (int c = 1; c < kVectors; ++c) part =
                 fma(load(q.at(r, column + c * kLanes)), x[c], part);
-            sum = fma(part, splat(*scales[j]), sum);
+            sum = fma(part, splat(scales[j]), sum);
           } else {
             TILEWISE_UNROLL for (int c = 0; c < kVectors; ++c) {
               sum = Words::multiply_add(load(q.at(r, column + c * kLanes)), x[c], sum);
@@ -160,7 +192,7 @@ __attribute__((noinline)) void accumulate(Form form, Run<kRows> run, Matrix weig
     Vec sums[kRows][kVectors];
     const float* scales[kVectors];
     TILEWISE_UNROLL for (int c = 0; c < kVectors; ++c) {
-      scales[c] = Form::kInRuns ? v.scales.data + (column + c * kLanes) / v.span : nullptr;
+      scales[c] = Form::kInRuns ? v.scales[(column + c * kLanes) / v.span] : nullptr;
       TILEWISE_UNROLL for (int r = 0; r < kRows; ++r) sums[r][c] = load(acc[r] + c * kLanes);
     }
     for (int first = 0; first < count; first += kKeys) {
@@ -169,7 +201,7 @@ __attribute__((noinline)) void accumulate(Form form, Run<kRows> run, Matrix weig
         const int key = first + j;
         v.ahead.advance<kVectors * Form::kVectorBytes>();
         TILEWISE_UNROLL for (int c = 0; c < kVectors; ++c) {
-          const Vec scale = Form::kInRuns ? splat(scales[c / kPerScale * kPerScale][key * v.scales.stride]) : Vec{};
+          const Vec scale = Form::kInRuns ? splat(scales[c / kPerScale * kPerScale][key]) : Vec{};
           Vec x = window.read(j, c * kLanes);
           if (Form::kInRuns && !kIntoWeights) x *= scale;
           TILEWISE_UNROLL for (int r = 0; r < kRows; ++r) {

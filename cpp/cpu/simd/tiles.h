@@ -6,7 +6,7 @@
 
 namespace tilewise::cpu::TILEWISE_TARGET {
 
-// Up to `capacity` rows of a tensor, in the forms that the arithmetic multiplies. Only float32 rows can be scaled.
+// Up to `capacity` rows of a tensor, in the forms that the arithmetic multiplies. Of pairs, only codes can be scaled.
 template <class Arithmetic>
 class Rows {
  public:
@@ -23,9 +23,12 @@ class Rows {
     const Range live{clamp(group.keys_of_any(group.queries).begin, keys.begin, keys.end), keys.end};
     const Matrix rows = rows_.from(live.begin - keys.begin);
     clear(rows_, live.begin - keys.begin, words_);
+    pad(static_cast<int>(size(keys)), Arithmetic::kGrain);
+    if constexpr (kPaired) {
+      if (view.dtype != TILEWISE_BFLOAT16) return read_codes(group, view, scale, live, rows);
+    }
     group.for_each_span(view, live, [&](int n, const Lines& from) { Arithmetic::read(from, width_, rows.from(n)); });
     if (scale) group.for_each_key(scale, live, [&](int n, Line of) { scale_floats(rows[n], width_, of, scale.span); });
-    pad(static_cast<int>(size(keys)), Arithmetic::kGrain);
   }
 
   void read_queries(const Group& group, const View& view, const Scale& scale, const Panel& panel) {
@@ -52,6 +55,21 @@ class Rows {
  private:
   static constexpr bool kPaired = Arithmetic::kPerWord == 2;
 
+  // They are scaled as floats, a few rows at a time, and then rounded.
+  void read_codes(const Group& group, const View& view, const Scale& scale, Range keys, Matrix to) const {
+    alignas(kCacheLine) float memory[4 * kMaxHeadDim];
+    const Matrix floats{memory, 2 * words_};
+    const int most = 2 * kMaxHeadDim / words_;
+    for (int row = 0; row < most && width_ % (2 * kLanes) != 0; ++row) store(Vec{}, floats[row + 1] - kLanes);
+    for (int done = 0; done < size(keys); done += most) {
+      const Range some = part_of(keys, done / most, most);
+      group.for_each_span(view, some, [&](int n, const Lines& from) { read_floats(from, width_, floats.from(n)); });
+      if (scale)
+        group.for_each_key(scale, some, [&](int n, Line of) { scale_floats(floats[n], width_, of, scale.span); });
+      for (int n = 0; n < size(some); ++n) Arithmetic::round(floats[n], words_, to[done + n]);
+    }
+  }
+
   void pad(int count, int grain) {
     padded_ = round_up(count, grain);
     clear(rows_.from(count), padded_ - count, words_);
@@ -63,6 +81,7 @@ class Rows {
 
 // A matrix with one lane for each row of a panel.
 inline Matrix panel_matrix(int rows, Arena& arena) { return arena.matrix(round_up(rows, kLanes), kPanelRows); }
+constexpr int kPanelStride = Arena::stride_for(kPanelRows);
 
 // The scores of one panel against one tile, as [key][lane].
 template <class Arithmetic>
@@ -147,19 +166,38 @@ class ScoreTile {
       for (int i = 0; i < from.count; ++i) rows[first + i * apart] = from[i].data;
     });
     for (int row = panel.rows; row < lanes; ++row) rows[row] = rows[0];
-    with_floats(group_.p.bias.dtype, [&, keys = real_keys(), to = scores](auto elements) {
-      for (int lane = 0; lane < lanes; lane += kLanes) {
-        for (int done = 0; done < keys; done += kLanes) {
-          const int64_t j = min(done, keys - kLanes);  // the last square may overlap the one before it
-          Vec x[kLanes];
-          TILEWISE_UNROLL for (int i = 0; i < kLanes; ++i) x[i] = elements.read(rows[lane + i] + j * elements.kSize);
-          transpose(x);
-          TILEWISE_UNROLL for (int i = 0; i < kLanes; ++i) {
-            if (j + i >= done) Scoring::add_term(x[i], to[j + i] + lane, factor);
+    // Pairs of bfloat16 are transposed as words, which takes half the steps.
+    if (group_.p.bias.dtype == TILEWISE_BFLOAT16 && real_keys() >= 2 * kLanes) {
+      return add_squares<2>(rows, factor, [](const char* row, int64_t j) { return load(row + 2 * j); });
+    }
+    with_floats(group_.p.bias.dtype, [&](auto elements) {
+      add_squares<1>(rows, factor, [=](const char* row, int64_t j) { return elements.read(row + j * elements.kSize); });
+    });
+  }
+
+  // read(row, j) gives a vector of words with the terms from key j on.
+  template <int kPerWord, class Read>
+  TILEWISE_INLINE void add_squares(const char* const* rows, float factor, const Read& read) const {
+    constexpr int kKeys = kPerWord * kLanes;
+    const int keys = real_keys();
+    const Matrix all = scores;
+    for (int lane = 0, n = lanes; lane < n; lane += kLanes) {
+      const auto add = [&](int64_t j, int skipped) __attribute__((always_inline)) {
+        Vec x[kLanes];
+        TILEWISE_UNROLL for (int i = 0; i < kLanes; ++i) x[i] = read(rows[lane + i], j);
+        transpose(x);
+        float* to = all[j] + lane;
+        TILEWISE_UNROLL for (int i = 0; i < kLanes; ++i) {
+          TILEWISE_UNROLL for (int half = 0; half < kPerWord; ++half, to += kPanelStride) {
+            const Vec term = kPerWord == 1 ? x[i] : Vec(half ? Bits(x[i]) & 0xffff0000u : Bits(x[i]) << 16);
+            if (i * kPerWord + half >= skipped) Scoring::add_term(term, to, factor);
           }
         }
-      }
-    });
+      };
+      int j = 0;
+      for (; j + kKeys <= keys; j += kKeys) add(j, 0);
+      if (j < keys) add(keys - kKeys, j + kKeys - keys);  // the last square overlaps the one before it
+    }
   }
 
   void add_shared_terms(float factor) const {

@@ -85,6 +85,24 @@ TILEWISE_INLINE void transpose(Vec* x) {
   if constexpr (kRun > 1) transpose<kRun / 2>(x);
 }
 
+template <int kFirst, int... i>
+TILEWISE_INLINE Vec every_other(Vec a, Vec b, std::integer_sequence<int, i...>) {
+  return shuffle<(kFirst + 2 * i)...>(a, b);
+}
+
+// Deals the lanes of n vectors out to them in turn, like cards. n is a power of two.
+template <int n>
+TILEWISE_INLINE void deal(Vec (&x)[n]) {
+  TILEWISE_UNROLL for (int step = 1; step < n; step *= 2) {
+    Vec y[n];
+    TILEWISE_UNROLL for (int i = 0; i < n; ++i) {
+      const Vec a = x[2 * i % n], b = x[(2 * i + 1) % n];
+      y[i] = 2 * i < n ? every_other<0>(a, b, Lanes{}) : every_other<1>(a, b, Lanes{});
+    }
+    TILEWISE_UNROLL for (int i = 0; i < n; ++i) x[i] = y[i];
+  }
+}
+
 // Lane i of the result is the sum of the lanes of x[i]. It overwrites those kLanes vectors.
 template <int kRun = 1>
 TILEWISE_INLINE Vec sum_each(Vec* x) {
