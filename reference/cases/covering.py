@@ -24,7 +24,7 @@ _DRAWS = {2: 900, 3: 3500}  # by the number of features that must meet
 _MAIN_WEIGHT = 120  # of a combination of main features, against one that has a detail
 _USUAL_HEADS = {(32, 32), (64, 64), (128, 128), (192, 128), (256, 256), (512, 512), (576, 512)}
 _NEARLY = 0.85  # of the most that another row promises, at which a row is taken
-_DRAWS_A_MILLISECOND, _WEIGHT_OF_THREE = 0.3, 4  # for the twisted calls; four facts that meet weigh 1
+_DRAWS_A_MILLISECOND, _WEIGHT_OF_THREE = 0.35, 4  # for the twisted calls; four facts that meet weigh 1
 
 
 def _regime(row: Row) -> Hashable:
@@ -165,12 +165,12 @@ def _array(limits: Limits, seed: int, strength: int, given: list[Row]) -> list[R
 def _breadth(limits: Limits) -> float:
     """About how many times as long the fixed cases take as they do for one dtype and the forward pass."""
     extended = sum(option.extended and limits.takes(name) for name, option in OPTIONS.items())
-    return len(limits.dtypes) * (1 + limits.backward / 4) + min(extended + len(limits.kv_dtypes), 8) / 4
+    return len(limits.dtypes) * (1 + limits.backward / 4) + min(extended + len(limits.kv_dtypes), 8) / 2
 
 
 def _twisted(limits: Limits, seed: int) -> list[Row]:
     dice = TwistedDice(limits, f"{seed} twisted")
-    budget = min(len(dice.taken) + 4, 16) * min(700 * _breadth(limits) - 500, 3600)
+    budget = min(len(dice.taken) + 4, 16) * (380 * _breadth(limits) - 180)
     rows = [row for row in (dice.row() for _ in range(int(budget * _DRAWS_A_MILLISECOND))) if row.is_inside(limits)]
     worths = np.repeat(np.array([_WEIGHT_OF_THREE, 1], np.int8), CELLS)
     return _most_telling(rows, combinations_in(rows), worths, budget)

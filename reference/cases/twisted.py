@@ -42,7 +42,7 @@ _VIEWS_OF = {"side": "mask bias", "padded": "mask bias", "expanded": "mask bias"
 _OF_SERVERS = (PACKED, "scale", "window", "softcap", "alibi_slopes", "sinks", "qv", "key_indices")
 _PARTS = {part: [name for name in TWISTS if TWISTS[name].part == part] for part in (x.part for x in TWISTS.values())}
 _SHARES = {"scores": 0.45, "storage": 0.3, "lengths": 0.65, "hiding": 0.75}  # of the calls that can have such a twist
-_STRICT_SHARE, _BACKWARD_SHARE = 0.14, 0.4
+_STRICT_SHARE, _BACKWARD_SHARE = 0.09, 0.4
 _DULL = frozenset(("keyless", "flat", "axes-bhq1", "axes-b111", "window-zero", "hidden-best", "high", "products"))
 
 
