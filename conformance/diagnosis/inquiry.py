@@ -76,7 +76,7 @@ def explain_excerpts(
 def find_cause(lab: Lab, trial: Trial) -> tuple[Cause, Witness]:
     """With the call on which it was found. It depends only on the target and this call, so a rerun finds the same."""
     with np.errstate(all="ignore"):
-        tried = []
+        tried: list[Witness] = []
         for witness in _witnesses(lab, trial):
             if match := best_match(_FIRM if tried else RULES, witness):
                 return _named(match, witness), witness

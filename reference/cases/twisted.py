@@ -26,8 +26,16 @@ CELLS = 2**23
 
 _STEPS = ((1, 1),) * 4 + ((2, 4), (5, 8)) * 2 + ((9, 16),)
 _QUERIES = (*_STEPS, (17, 64), (17, 64), (65, 128), (129, 300)) * 3 + ((513, 1100), (2049, 2200))
-_KEYS = ((1, 15), (16, 64), (16, 64), *((65, 128), (129, 256), (257, 512), (513, 1024)) * 3, (1025, 2048), (1025, 4096))
-_KEYS += ((1, 1), (4097, 8400))
+_KEYS = (
+    (1, 15),
+    (16, 64),
+    (16, 64),
+    *((65, 128), (129, 256), (257, 512), (513, 1024)) * 3,
+    (1025, 2048),
+    (1025, 4096),
+    (1, 1),
+    (4097, 8400),
+)
 _BATCHES = (*[1] * 5, *[2] * 7, 3, 3, 3, 4, 5, 9, 17, 33, 130)
 _GROUPS = (*[1] * 9, 2, 2, 2, 3, 4, 4, 5, 6, 7, 8, 8, 12, 16, 16, 24, 32, 40, 64, 71, 128)
 _KV_HEADS = (1, 1, 1, 1, 1, 2, 2, 2, 2, 2, 3, 4, 5, 8, 12, 40)
@@ -97,7 +105,7 @@ class TwistedDice(Dice):
     def _twists(self, row: Row, strict: bool) -> tuple[str, ...]:
         """A strict call has one for which the strict tier asks more, and few others, which the core tier has."""
         outline = row.outline(self.limits)
-        chosen = {}
+        chosen: dict[str, str] = {}
         for part, names in _PARTS.items():
             if self.random() < _SHARES.get(part, 0.6) / (1 + 2 * strict):
                 fitting = [name for name in names if not TWISTS[name].strict and TWISTS[name].fits(outline)]

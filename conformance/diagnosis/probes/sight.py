@@ -143,7 +143,7 @@ def errs_with_nothing_hidden(w: Witness) -> bool:
     if (seen := Sight.of(w.lab, call, score_matrix(call) > -np.inf)) is None or seen.extra.any():
         return False
     wrong = seen.missing | seen.twice
-    keys = wrong.any((1, 2), keepdims=True)
+    keys = np.asarray(wrong.any((1, 2), keepdims=True))
     runs = np.count_nonzero(np.diff(keys.astype(int), prepend=0) > 0, -1).max()
     some = seen.counts.any(-1)[seen.visible.any(-1)].all() and 0 < runs <= 1 + call.nk // 64
     return bool(some and (wrong == (keys & seen.visible)).all() and not _ends_with_a_block(w, keys))

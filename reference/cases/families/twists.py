@@ -202,7 +202,11 @@ _values("out_dtype", out_float16=lambda scene: "float16", out_bfloat16=lambda sc
 _values("dropout", dropout_zero=lambda scene: 0.0, dropout_high=lambda scene: 0.75)
 _values("dropout_seed", seed_zero=lambda scene: 0, seed_wide=lambda scene: -(2**40) - 3)
 _values(
-    "key_ranges", **{name: partial(key_ranges, pattern=name) for name in ("documents", "padding", "prefix", "eight")}
+    "key_ranges",
+    documents=partial(key_ranges, pattern="documents"),
+    padding=partial(key_ranges, pattern="padding"),
+    prefix=partial(key_ranges, pattern="prefix"),
+    eight=partial(key_ranges, pattern="eight"),
 )
 _values(
     "key_indices",
