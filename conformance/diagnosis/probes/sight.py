@@ -145,7 +145,7 @@ def errs_with_nothing_hidden(w: Witness) -> bool:
     wrong = seen.missing | seen.twice
     keys = np.asarray(wrong.any((1, 2), keepdims=True))
     runs = np.count_nonzero(np.diff(keys.astype(int), prepend=0) > 0, -1).max()
-    some = seen.counts.any(-1)[seen.visible.any(-1)].all() and 0 < runs <= 1 + call.nk // 64
+    some = np.asarray(seen.counts.any(-1))[seen.visible.any(-1)].all() and 0 < runs <= 1 + call.nk // 64
     return bool(some and (wrong == (keys & seen.visible)).all() and not _ends_with_a_block(w, keys))
 
 
