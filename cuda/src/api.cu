@@ -42,9 +42,9 @@ constexpr Family kSm80Backward[] = {
 };
 
 constexpr Family kSm90Backward[] = {
-    {kWideHeads | kKeyRanges | kDropout, backward_sm90_wide::obstacle, backward_sm90_wide::workspace_size,
+    {kOutDtype | kWideHeads | kKeyRanges | kDropout, backward_sm90_wide::obstacle, backward_sm90_wide::workspace_size,
      backward_sm90_wide::backward},
-    {0, backward_sm90::obstacle, backward_sm90::workspace_size, backward_sm90::backward},
+    {kOutDtype, backward_sm90::obstacle, backward_sm90::workspace_size, backward_sm90::backward},
 };
 
 constexpr Family kNoRows{kEveryFeature, [](const Problem&) -> const char* { return nullptr; },

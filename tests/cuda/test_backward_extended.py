@@ -115,6 +115,16 @@ def test_extended_options(name, kernel, d):
     check(kernel, EXTENDED[name], d)
 
 
+@pytest.mark.parametrize("out_dtype", ["float32", "float16"])
+@pytest.mark.parametrize(("kernel", "d"), [("sm80-bf16", 37), ("sm90-bf16", 64), ("sm90-bf16", 264)])
+def test_bfloat16_rounds_a_dout_of_another_dtype(kernel, d, out_dtype):
+    def scenario(x):
+        return x.set(out_dtype=np.dtype(out_dtype), causal=True)
+
+    check(kernel, lambda x: scenario(with_bias(NQ, NK)(x)), d, heads=(2, 1), statistical=True)
+    check(kernel, scenario, d, lengths=PACKED, heads=(2, 1))
+
+
 @pytest.mark.parametrize("kernel", GENERAL_KERNELS)
 def test_packed_sequences(kernel):
     check(kernel, lambda x: dropped(ranged(x)), 32, lengths=PACKED)

@@ -1,7 +1,8 @@
 // Tensors that have a scale, or are not stored in the format of the arithmetic.
 //
 // A call with any such tensor is computed in float32, which holds every code times its scale, and every dout. So only
-// the float32 kernels convert, as they move their tiles.
+// the float32 kernels convert, as they move their tiles. One case is common enough to stay on the fast kernels:
+// bfloat16 has the range of every dout, so with it `prepare_rows` rounds dout into a copy.
 #pragma once
 
 #include "common/dtypes.cuh"
@@ -9,7 +10,8 @@
 namespace tilewise::cuda::gradient {
 
 inline Problem in_common_format(Problem p) {
-  if (p.q_scale || p.k_scale || p.v_scale || p.out.dtype != p.arithmetic) p.arithmetic = TILEWISE_FLOAT32;
+  const bool may_overflow = p.arithmetic == TILEWISE_FLOAT16 && p.out.dtype != TILEWISE_FLOAT16;
+  if (p.q_scale || p.k_scale || p.v_scale || may_overflow) p.arithmetic = TILEWISE_FLOAT32;
   return p;
 }
 
@@ -19,19 +21,17 @@ TILEWISE_DEVICE float scale_at(const Scale& scale, int64_t batch, int64_t head, 
   return scale.runs ? *scale.runs.at<const float>(batch, head, row, column / scale.span) : scale.number;
 }
 
-// Calls body with a value of the element type of a tensor that a kernel for T is given.
-template <class T, class Body>
+// As for_dtype, in a kernel.
+template <class Body>
 TILEWISE_DEVICE auto for_stored_type(tilewise_dtype dtype, Body body) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (dtype == TILEWISE_FLOAT16) return body(Half{});
-    if (dtype == TILEWISE_BFLOAT16) return body(BFloat16{});
-  }
-  return body(T{});
+  if (dtype == TILEWISE_BFLOAT16) return body(BFloat16{});
+  if (dtype == TILEWISE_FLOAT16) return body(Half{});
+  return body(float{});
 }
 
 // Writes to a tensor whose dtype is known only at run time.
 TILEWISE_DEVICE void store_rounded(const View& to, int64_t offset, float value) {
-  for_stored_type<float>(to.dtype, [&](auto element) {
+  for_stored_type(to.dtype, [&](auto element) {
     using Stored = decltype(element);
     static_cast<Stored*>(to.data)[offset] = from_float<Stored>(value);
   });

@@ -92,10 +92,10 @@ size_t workspace_size(const Problem& problem) {
 
 void backward(const Problem& problem, void* memory, cudaStream_t stream) {
   if (short_sequences::takes(problem)) return short_sequences::backward(problem, memory, stream);
-  const Problem p = in_common_format(problem);
-  const Workspace workspace(p, memory);
-  workspace.ranges.fill(p, stream);
-  prepare_rows(p, workspace.terms, {}, stream);
+  const Problem given = in_common_format(problem);
+  const Workspace workspace(given, memory);
+  workspace.ranges.fill(given, stream);
+  const Problem p = prepare_rows(given, workspace.terms, {}, stream);
   for_dtype(p.arithmetic, [&](auto element) { run_kernels<decltype(element)>(p, workspace, stream); });
   finish_bias(p, workspace, stream);
   workspace.parts.add_up(p, stream);

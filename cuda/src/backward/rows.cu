@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kRowTile, 4) prepare_kernel(const __grid_const
     lse = *p.lse.at<const float>(slot.batch, head, row);
     if (p.dlse) minus_delta = *p.dlse.at<const float>(slot.batch, head, row);
   }
-  minus_delta -= for_stored_type<T>(p.out.dtype, [&](auto element) {
+  minus_delta -= for_stored_type(p.out.dtype, [&](auto element) {
     using Out = const decltype(element);
     Out *dout = p.dout.at<Out>(slot.batch, head, row), *out = p.out.at<Out>(slot.batch, head, row);
     if (a.chunked) return chunked_dot(p, dout, out, clamp<int64_t>(s.queries - query + lane_index(), 0, 32));
@@ -137,6 +137,30 @@ __global__ void __launch_bounds__(kRowTile, 4) prepare_kernel(const __grid_const
   if (threadIdx.x == 0) a.terms.coarse[tile.number] = {coarse};
 #pragma unroll 1
   for (int first = 0; coarse && first < kRowTile; first += kSquare) split_coarse_rows<T>(a, tile, slot, first);
+}
+
+constexpr int kRoundingWarps = 8;
+
+// A warp takes one row at a time.
+__global__ void round_dout_kernel(const __grid_constant__ Problem p, BFloat16* to) {
+  for (int64_t index = int64_t{blockIdx.x} * kRoundingWarps + threadIdx.x / 32; index < RowTerms::query_rows(p);
+       index += int64_t{gridDim.x} * kRoundingWarps) {
+    for_stored_type(p.dout.dtype, [&](auto element) {
+      const auto* from =
+          p.dout.at<const decltype(element)>(index / p.nq / p.q_heads, index / p.nq % p.q_heads, index % p.nq);
+#pragma unroll 4
+      for (int column = lane_index(); column < p.dv; column += 32) {
+        to[index * p.dv + column] = from_float<BFloat16>(to_float(__ldg(from + column * p.dout.stride[3])));
+      }
+    });
+  }
+}
+
+Problem with_rounded_dout(Problem p, BFloat16* to, cudaStream_t stream) {
+  const int blocks = std::min<int64_t>(ceil_div(RowTerms::query_rows(p), kRoundingWarps), 1 << 20);
+  launch(round_dout_kernel, blocks, 32 * kRoundingWarps, 0, stream, p, to);
+  p.dout = {to, {p.cu_seqlens_q ? 0 : p.q_heads * p.nq * p.dv, p.nq * p.dv, p.dv, 1}, TILEWISE_BFLOAT16};
+  return p;
 }
 
 struct Axes {
@@ -167,7 +191,7 @@ __global__ void sum_kernel(const float* terms, Axes axes, View to) {
 
 }  // namespace
 
-void prepare_rows(const Problem& p, const RowTerms& terms, Sums sums, cudaStream_t stream) {
+Problem prepare_rows(const Problem& p, const RowTerms& terms, Sums sums, cudaStream_t stream) {
   if (terms.size(p) > 0) {
     const bool chunked = for_dtype(p.out.dtype, [&](auto element) {
       using Out = decltype(element);
@@ -186,6 +210,7 @@ void prepare_rows(const Problem& p, const RowTerms& terms, Sums sums, cudaStream
     const View per_head{p.dsinks.data, {0, p.dsinks.stride[1], 0, 0}, p.dsinks.dtype};
     sum_over_broadcast_axes(terms.sink_terms, {1, p.q_heads, terms.padded_rows}, per_head, stream);
   }
+  return terms.rounded_dout ? with_rounded_dout(p, terms.rounded_dout, stream) : p;
 }
 
 void sum_over_broadcast_axes(const float* terms, const int64_t (&extent)[3], const View& to, cudaStream_t stream) {

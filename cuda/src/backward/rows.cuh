@@ -24,10 +24,11 @@ struct RowTerms {
   int64_t padded_rows;
   float lse_factor;  // by which `lse` has been multiplied
   float* peak;
-  float* lse;          // +inf for padding and for an empty row, which makes their weights 0
-  float* minus_delta;  // what is added to dP
-  float* sink_terms;   // each row's share of dsinks, if that is wanted
-  Flag* coarse;        // for each tile: whether any of its rows is
+  float* lse;              // +inf for padding and for an empty row, which makes their weights 0
+  float* minus_delta;      // what is added to dP
+  float* sink_terms;       // each row's share of dsinks, if that is wanted
+  Flag* coarse;            // for each tile: whether any of its rows is
+  BFloat16* rounded_dout;  // contiguous, if there is one; see formats.cuh
 
   RowTerms(const Problem& p, float lse_factor, Scratch& scratch)
       : padded_rows(RowTiling::slots(p) * kRowTile),
@@ -36,7 +37,13 @@ struct RowTerms {
         lse(scratch.take<float>(size(p))),
         minus_delta(scratch.take<float>(size(p))),
         sink_terms(scratch.take<float>(p.dsinks ? size(p) : 0)),
-        coarse(scratch.take<Flag>(size(p) / kRowTile)) {}
+        coarse(scratch.take<Flag>(size(p) / kRowTile)),
+        rounded_dout(scratch.take<BFloat16>(rounds_dout(p) ? query_rows(p) * p.dv : 0)) {}
+
+  static bool rounds_dout(const Problem& p) { return p.arithmetic == TILEWISE_BFLOAT16 && p.out.dtype != p.arithmetic; }
+  TILEWISE_INLINE static int64_t query_rows(const Problem& p) {
+    return (p.cu_seqlens_q ? 1 : p.batch) * p.q_heads * p.nq;
+  }
 
   int64_t size(const Problem& p) const { return p.q_heads * padded_rows; }
 
@@ -73,8 +80,8 @@ struct Sums {
   unsigned* counters;
 };
 
-// Fills `terms`, zeroes `sums`, and writes dsinks.
-void prepare_rows(const Problem& p, const RowTerms& terms, Sums sums, cudaStream_t stream);
+// Fills `terms`, zeroes `sums`, and writes dsinks. Returns the problem for the kernels that follow.
+[[nodiscard]] Problem prepare_rows(const Problem& p, const RowTerms& terms, Sums sums, cudaStream_t stream);
 
 // Adds up the contiguous floats `terms` [extent[0], extent[1], extent[2]] over the axes on which `to` has stride 0, in
 // a fixed order, and rounds the sums into `to`.

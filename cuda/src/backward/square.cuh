@@ -40,7 +40,7 @@ TILEWISE_DEVICE void load_converted(Tile tile, const Matrix& from, const Rows& r
     const int row = i / Tile::kColumns * 8, column = first_column + i % Tile::kColumns;
     const int count = column < from.format.columns ? rows.count - row : 0;
     float x[8];
-    for_stored_type<float>(from.view.dtype, [&](auto zero) {
+    for_stored_type(from.view.dtype, [&](auto zero) {
       const auto* codes = from.view.at<const decltype(zero)>(rows.batch, rows.head, rows.first + row, column);
       TILEWISE_UNROLL
       for (int r = 0; r < 8; ++r) x[r] = to_float(r < count ? codes[r * from.view.stride[2]] : zero);

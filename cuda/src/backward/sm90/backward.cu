@@ -3,6 +3,7 @@
 
 #include "backward/bias_gradient.cuh"
 #include "backward/sm90/consumer.cuh"
+#include "backward/sm90/limits.cuh"
 #include "backward/sm90/producer.cuh"
 #include "families.h"
 
@@ -202,26 +203,17 @@ const char* obstacle(const Problem& p) {
   if ((p.mask || p.bias) && !is_fused(p)) {
     return "its backward pass takes a mask or bias only with head sizes up to 128, and not with deterministic";
   }
-  if (p.dbias && bias_axis(p) != BiasAxis::kBoth) {
-    return "its backward pass gives dbias only for a bias that varies along both the queries and the keys";
-  }
   if (p.block_mask && (p.block_rows % 128 != 0 || p.block_keys % 128 != 0)) {
     return "its backward pass takes block_mask only with block sizes that are multiples of 128";
   }
-  if (p.d % 8 != 0 || p.dv % 8 != 0) return "its backward pass takes only head sizes that are multiples of 8";
-  const Extents queries = query_extents(p, 0), keys = key_extents(p, 0);
-  if (!(is_mappable(p.q, queries) && is_mappable(p.dout, queries) && is_mappable(p.dq, queries) &&
-        is_mappable(p.k, keys) && is_mappable(p.v, keys) && is_mappable(p.dk, keys) && is_mappable(p.dv_out, keys))) {
-    return "q, k, v, dout and the gradients must have contiguous rows that start on 16 bytes, and no negative stride";
-  }
-  return size_obstacle(p);
+  return common_obstacle(p);
 }
 
 size_t workspace_size(const Problem& problem) { return Workspace(problem, nullptr).scratch.bytes(); }
 
-void backward(const Problem& problem, void* memory, cudaStream_t stream) {
-  const Workspace workspace(problem, memory);
-  prepare_rows(problem, workspace.terms, workspace.sums, stream);
+void backward(const Problem& given, void* memory, cudaStream_t stream) {
+  const Workspace workspace(given, memory);
+  const Problem problem = prepare_rows(given, workspace.terms, workspace.sums, stream);
   if (problem.arithmetic == TILEWISE_FLOAT16) {
     run_kernels<Half>(problem, workspace, stream);
   } else if (problem.arithmetic == TILEWISE_BFLOAT16) {

@@ -1,7 +1,7 @@
 // The backward pass of cuda:sm90 for heads over 256 wide: its kernel and its limits.
 #include <algorithm>
 
-#include "backward/bias_gradient.cuh"
+#include "backward/sm90/limits.cuh"
 #include "backward/sm90_wide/consumer.cuh"
 #include "backward/sm90_wide/producer.cuh"
 #include "families.h"
@@ -85,24 +85,15 @@ Side side_of(const Problem& whole, const Parts& parts) {
 const char* obstacle(const Problem& p) {
   if (std::max(p.d, p.dv) <= 256) return "its kernel for wide heads takes none of 256 or less";
   if (std::max(p.d, p.dv) > kWidest) return "its backward pass takes head sizes up to 512";
-  if (p.dbias && bias_axis(p) != BiasAxis::kBoth) {
-    return "its backward pass gives dbias only for a bias that varies along both the queries and the keys";
-  }
-  if (p.d % 8 != 0 || p.dv % 8 != 0) return "its backward pass takes only head sizes that are multiples of 8";
-  const Extents queries = query_extents(p, 0), keys = key_extents(p, 0);
-  if (!(is_mappable(p.q, queries) && is_mappable(p.dout, queries) && is_mappable(p.dq, queries) &&
-        is_mappable(p.k, keys) && is_mappable(p.v, keys) && is_mappable(p.dk, keys) && is_mappable(p.dv_out, keys))) {
-    return "q, k, v, dout and the gradients must have contiguous rows that start on 16 bytes, and no negative stride";
-  }
-  return size_obstacle(p);
+  return hopper::common_obstacle(p);
 }
 
 size_t workspace_size(const Problem& problem) { return Workspace(problem, nullptr).scratch.bytes(); }
 
-void backward(const Problem& p, void* memory, cudaStream_t stream) {
-  const Workspace workspace(p, memory);
-  workspace.ranges.fill(p, stream);
-  prepare_rows(p, workspace.terms, {}, stream);
+void backward(const Problem& problem, void* memory, cudaStream_t stream) {
+  const Workspace workspace(problem, memory);
+  workspace.ranges.fill(problem, stream);
+  const Problem p = prepare_rows(problem, workspace.terms, {}, stream);
   const Arguments a{side_of<false>(p, workspace.parts), side_of<true>(p, workspace.parts), workspace.terms,
                     workspace.ranges};
   const auto kernel = p.arithmetic == TILEWISE_FLOAT16 ? wide_kernel<Half> : wide_kernel<BFloat16>;

@@ -32,7 +32,11 @@ class Consumer {
         uint32_t half[kSize / 2], whole[kSize];
         recompute_half(half);
         exchange(whole, half);
-        add_to_gradient(whole);
+        if (panels_of(columns()) <= kConsumers * (kOwnPanels - 1)) {
+          add_to_gradient<kOwnPanels - 1>(whole);
+        } else {
+          add_to_gradient<kOwnPanels>(whole);
+        }
       }
     } while (uniform(walk_.next_head(p_)));
     store();
@@ -115,12 +119,13 @@ class Consumer {
     }
   }
 
-  // The products past the last panel run all the same, on an own panel, and are never stored. A branch around them
-  // would make the compiler wait for every product in turn.
+  // Adds to this warpgroup's first kCount panels. The products past the last panel run all the same, on an own panel,
+  // and are never stored. A branch around them would make the compiler wait for every product in turn.
+  template <int kCount>
   TILEWISE_DEVICE void add_to_gradient(uint32_t (&terms)[kSize]) {
-    uint32_t panels[kOwnPanels];
+    uint32_t panels[kCount];
     TILEWISE_UNROLL
-    for (int i = 0; i < kOwnPanels; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       const uint32_t address = shared_address(held(own_panel(i)));
       panels[i] = own_panel(i) < panels_of(columns()) ? address : shared_address(shared_.own);
     }
@@ -128,23 +133,23 @@ class Consumer {
     for (auto& panel : gradient_) pin(panel);
     mma_fence();
     TILEWISE_UNROLL
-    for (int i = 0; i < kOwnPanels; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       multiply<T, kRows>(gradient_[i], terms, Operand<Sum::kOverRows, kRows>(panels[i]), true);
       mma_commit();
     }
-    hand_back<0>();
+    hand_back<kCount>();
     for (auto& panel : gradient_) pin(panel);
   }
 
-  // Hands the held panels back as their products end, from product number kProduct on.
-  template <int kProduct>
+  // Hands the held panels back as those products end, from number kProduct on.
+  template <int kCount, int kProduct = 0>
   TILEWISE_DEVICE void hand_back() {
-    mma_wait<kOwnPanels - 1 - kProduct>();
+    mma_wait<kCount - 1 - kProduct>();
     TILEWISE_UNROLL
     for (int i = 0; i < kConsumers; ++i) {
       if (kConsumers * kProduct + i < panels_of(columns())) shared_.ring.release(oldest_);
     }
-    if constexpr (kProduct + 1 < kOwnPanels) hand_back<kProduct + 1>();
+    if constexpr (kProduct + 1 < kCount) hand_back<kCount, kProduct + 1>();
   }
 
   TILEWISE_DEVICE void store() const {
