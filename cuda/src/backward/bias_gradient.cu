@@ -24,7 +24,7 @@ struct Shared {
 };
 
 // Adds the dS of one sequence and head to `sum`.
-template <class T>
+template <bool kExtended, class T>
 TILEWISE_DEVICE void add_score_gradient(float (&sum)[kSize], const Arguments& a, Shared<T>& shared, Square tile) {
   const Problem& p = a.problem;
   const auto [batch, head, query, key] = tile;
@@ -32,11 +32,11 @@ TILEWISE_DEVICE void add_score_gradient(float (&sum)[kSize], const Arguments& a,
   const Band band = Band::of(p, sequence);
   if (key >= band.end_key(query + kSquare - 1) || key + kSquare <= band.first_key(query)) return;
 
-  const bool at_edge = p.range_count || !band.covers(query, kSquare, key, kSquare);
-  const Strip<false> strip{batch, head, 0, tile.place(), at_edge, static_cast<bool>(p.block_mask)};
+  const bool at_edge = (kExtended && p.range_count) || !band.covers(query, kSquare, key, kSquare);
+  const Strip<false, kExtended> strip{batch, head, 0, tile.place(), at_edge, static_cast<bool>(p.block_mask)};
   const StripTerms terms(a.terms, a.terms.index(p, batch, head, 0) + tile.place().query);
   float s[1][kSize] = {}, dp[1][kSize], lse[kSize];
-  terms.read<false>(p, lse, dp[0]);
+  terms.read(lse, dp[0], p, strip);
   for (float& x : lse) x *= a.to_natural;
   const Rows queries{batch, head, query, band.queries - query};
   const Rows keys{batch, head / static_cast<int>(p.group), key, band.keys - key};
@@ -52,7 +52,7 @@ TILEWISE_DEVICE void add_score_gradient(float (&sum)[kSize], const Arguments& a,
   recompute<T>(s[0], dp[0], lse, p, band, sequence.q_offset, strip, terms, [&](int i, float x) { sum[i] += x; });
 }
 
-template <class T>
+template <class T, bool kExtended>
 __global__ void __launch_bounds__(kSquareThreads, sizeof(T) == 2 ? kResidentBlocks : 1)
     bias_kernel(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(128) char memory[];
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kSquareThreads, sizeof(T) == 2 ? kResidentBloc
     const Square tile = a.tiles[index];
     float sum[kSize] = {};
     for (unsigned i = blockIdx.y; i < a.tiles.sharers(); i += gridDim.y) {
-      add_score_gradient(sum, a, *reinterpret_cast<Shared<T>*>(memory), a.tiles.sharer(tile, i));
+      add_score_gradient<kExtended>(sum, a, *reinterpret_cast<Shared<T>*>(memory), a.tiles.sharer(tile, i));
     }
     a.tiles.store(a.problem, index, sum);
   }
@@ -103,7 +103,8 @@ void BiasGradient::compute(const Problem& p, const RowTerms& terms, cudaStream_t
                               matrix(p.v, p.dv, p.v_scale),
                               matrix(p.dout, p.dv, no_scale()),
                               *tiles_};
-    launch(bias_kernel<T>, tiles_->grid(), kSquareThreads, sizeof(Shared<T>), stream, arguments);
+    const auto kernel = needs_extended(p) ? bias_kernel<T, true> : bias_kernel<T, false>;
+    launch(kernel, tiles_->grid(), kSquareThreads, sizeof(Shared<T>), stream, arguments);
   });
   tiles_->finish(p, stream);
 }

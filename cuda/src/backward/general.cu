@@ -56,16 +56,17 @@ void run_tiles(const Problem& whole, const Workspace& workspace, cudaStream_t st
   if (blocks.x > 0) launch(tile_kernel<S>, blocks, S::kThreads, S::kSharedBytes, stream, arguments);
 }
 
-template <class T>
+template <class T, bool kExtended>
 void run_kernels(const Problem& p, const Workspace& workspace, cudaStream_t stream) {
-  if (std::max(p.d, p.dv) > 256) {
+  constexpr int kWidestWhole = kExtended || !kIs16Bit<T> ? 128 : 256;
+  if (std::max(p.d, p.dv) > kWidestWhole) {
     return for_each_split_pass<kMaxHeadDim>(
         [&](auto wanted) { run_tiles<SlicedShape<T, decltype(wanted)::value>>(p, workspace, stream); });
   }
   with_width(p, [&](auto width) {
-    constexpr int kWidth = decltype(width)::value;
+    constexpr int kWidth = std::min(decltype(width)::value, kWidestWhole);
     for_each_split_pass<kWidth>(
-        [&](auto wanted) { run_tiles<Shape<T, kWidth, decltype(wanted)::value>>(p, workspace, stream); });
+        [&](auto wanted) { run_tiles<Shape<T, kWidth, decltype(wanted)::value, kExtended>>(p, workspace, stream); });
   });
 }
 
@@ -96,7 +97,10 @@ void backward(const Problem& problem, void* memory, cudaStream_t stream) {
   const Workspace workspace(given, memory);
   workspace.ranges.fill(given, stream);
   const Problem p = prepare_rows(given, workspace.terms, {}, stream);
-  for_dtype(p.arithmetic, [&](auto element) { run_kernels<decltype(element)>(p, workspace, stream); });
+  for_dtype(p.arithmetic, [&](auto element) {
+    using T = decltype(element);
+    (needs_extended(p) ? run_kernels<T, true> : run_kernels<T, false>)(p, workspace, stream);
+  });
   finish_bias(p, workspace, stream);
   workspace.parts.add_up(p, stream);
 }

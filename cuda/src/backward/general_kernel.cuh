@@ -25,16 +25,15 @@ struct Arguments {
 };
 
 // Tile sizes that keep a block within the 99 KB of shared memory that every GPU since 8.0 has.
-template <class Element, int kWidth, Gradients kWanted>
+template <class Element, int kWidth, Gradients kWanted, bool kIsExtended>
 struct Shape : Roles<kWanted> {
   using T = Element;
   using Roles<kWanted>::kKeysOwn;
-  static constexpr bool kSliced = false;
-  static constexpr int kColumns = kWidth, kRowBytes = kWidth * sizeof(T);
-  static constexpr int kOwn = kRowBytes <= 512 ? 64 : 32, kThreads = 2 * kOwn;
+  static constexpr bool kSliced = false, kExtended = kIsExtended;
+  static constexpr int kColumns = kWidth, kRowBytes = kWidth * sizeof(T), kOwn = kSquare, kThreads = kSquareThreads;
   // Longer steps load the own operands less often, where the registers have room.
   static constexpr bool kLongSteps = sizeof(T) == 2 && kWidth <= (kKeysOwn ? 64 : 128);
-  static constexpr int kStream = kLongSteps ? 64 : kRowBytes <= 256 ? 32 : 16, kStages = kRowBytes <= 512 ? 2 : 1;
+  static constexpr int kStream = kLongSteps ? 64 : kRowBytes <= 256 ? 32 : 16, kStages = 2;
   using OwnTile = sm80::Tile<T, kOwn, kWidth>;
   using StreamTile = sm80::Tile<T, kStream, kWidth>;
   static constexpr int kSharedBytes = 2 * OwnTile::kBytes + 2 * kStages * StreamTile::kBytes;
@@ -47,7 +46,7 @@ struct Shape : Roles<kWanted> {
 template <class Element, Gradients kWanted>
 struct SlicedShape : Roles<kWanted> {
   using T = Element;
-  static constexpr bool kSliced = true;
+  static constexpr bool kSliced = true, kExtended = true;
   static constexpr int kColumns = 256, kOwn = kSquare, kThreads = kSquareThreads, kStream = 32;
   using OwnTile = sm80::Tile<T, kOwn, kColumns>;  // through which the gradient leaves
   using StreamTile = sm80::Tile<T, kStream, kColumns>;
@@ -61,7 +60,7 @@ class Block {
   using T = typename S::T;
   using OwnTile = typename S::OwnTile;
   using StreamTile = typename S::StreamTile;
-  using Tiles = RangedWalk<S::kKeysOwn, S::kOwn, S::kStream>;
+  using Tiles = RangedWalk<S::kKeysOwn, S::kOwn, S::kStream, S::kExtended>;
   static constexpr int kSize = S::kStream / 2;
 
  public:
@@ -75,8 +74,8 @@ class Block {
   TILEWISE_DEVICE void run() {
     if (walk_.stored_rows == 0) return;
     if constexpr (!S::kSliced) {
-      load<S::kThreads>(own_tile(0), own().first, own_rows());
-      if (S::kFirst) load<S::kThreads>(own_tile(1), own().second, own_rows());
+      load<S::kThreads, S::kExtended>(own_tile(0), own().first, own_rows());
+      if (S::kFirst) load<S::kThreads, S::kExtended>(own_tile(1), own().second, own_rows());
     }
     do {
       float bias_sums[2] = {};
@@ -126,7 +125,8 @@ class Block {
         const Rows rows = stream_rows(head);
         add_tile(walk_, 0, bias_sums, [&](auto& s, auto& dp) {
           __syncthreads();
-          load<S::kThreads>(stream_tile(0, 0), S::kFirst ? stream().first : stream().second, rows, first_column());
+          load<S::kThreads, S::kExtended>(stream_tile(0, 0), S::kFirst ? stream().first : stream().second, rows,
+                                          first_column());
           product.template add_to<S::kKeysOwn>(s, own().first, own_rows(), stream().first, rows);
           if constexpr (S::kFirst) {
             __syncthreads();
@@ -135,8 +135,7 @@ class Block {
         });
       }
     } else {
-      // Each turn starts to load one tile and works on the one before it, or on the same one if there is a single
-      // stage.
+      // Each turn starts to load one tile, and works on the one before it.
       Tiles loaded = walk_;
       bool pending = false;
       for (int stage = 0;; stage = (stage + 1) % S::kStages) {
@@ -144,10 +143,9 @@ class Block {
         const int ready = (stage + 1) % S::kStages;
         meet();
         if (more) {
-          load<S::kThreads>(stream_tile(stage, 0), stream().first, stream_rows(head));
-          load<S::kThreads>(stream_tile(stage, 1), stream().second, stream_rows(head));
+          load<S::kThreads, S::kExtended>(stream_tile(stage, 0), stream().first, stream_rows(head));
+          load<S::kThreads, S::kExtended>(stream_tile(stage, 1), stream().second, stream_rows(head));
         }
-        if (S::kStages == 1) meet(), loaded = walk_, pending = more;
         if (pending) {
           add_tile(loaded, ready, bias_sums, [&](auto& s, auto& dp) {
             sm80::multiply_transposed<S::kKeysOwn>(s, own_tile(0), warp_row(), stream_tile(ready, 0));
@@ -167,7 +165,7 @@ class Block {
     const auto strip = tile.template strip<S::kStream>(p_, a_.ranges, warp_row(), 0);
     const StripTerms terms(a_.terms, a_.terms.index(p_, tile.batch, tile.head, tile.q_begin) + strip.at.query);
     float s[1][kSize] = {}, dp[1][kSize], lse[kSize];
-    terms.read<S::kKeysOwn>(p_, lse, dp[0]);
+    terms.read(lse, dp[0], p_, strip);
     add_products(s, dp);
     recompute<T>(s[0], dp[0], lse, p_, tile.band, q_offset_, strip, terms,
                  [&](int i, float x) { bias_sums[row_of(i)] += x; });
@@ -202,7 +200,7 @@ class Block {
     __syncwarp();
     sm80::store_result(tile, gradient, warp_row());
     __syncthreads();
-    store<S::kThreads>(tile, to, {walk_.batch, walk_.own_head, row, walk_.stored_rows}, first_column());
+    store<S::kThreads, S::kExtended>(tile, to, {walk_.batch, walk_.own_head, row, walk_.stored_rows}, first_column());
   }
 };
 

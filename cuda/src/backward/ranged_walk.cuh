@@ -7,15 +7,16 @@
 namespace tilewise::cuda::gradient {
 
 // The whole warp must call each function.
-template <bool kKeysOwn, int kOwn, int kStream>
+template <bool kKeysOwn, int kOwn, int kStream, bool kExtended = true>
 struct RangedWalk : Walk<kKeysOwn, kOwn, kStream> {
   using Base = Walk<kKeysOwn, kOwn, kStream>;
+  using OwnStrip = Strip<kKeysOwn, kExtended>;
   using Base::band, Base::batch, Base::head, Base::key, Base::q_begin, Base::query;
 
   TILEWISE_DEVICE RangedWalk(const Problem& p, const RangeTable& table, const Sequence& s, Slot slot, int own_head,
                              Reach reach)
       : Base(p, s, slot, own_head, reach) {
-    if (p.range_count == 0) return;
+    if (!OwnStrip::has_ranges(p)) return;
     this->confine(kKeysOwn ? table.queries_of(p, batch, this->k_begin, band, {key, key + kOwn})
                            : TileRanges({p, band, batch, q_begin}, query, kOwn).hull());
   }
@@ -23,7 +24,7 @@ struct RangedWalk : Walk<kKeysOwn, kOwn, kStream> {
   // Moves to the first tile from here on, in this head, that may show something. False if there is none.
   TILEWISE_DEVICE bool seek(const Problem& p, const RangeTable& table) {
     while (Base::seek(p)) {
-      if (p.range_count == 0) return true;
+      if (!OwnStrip::has_ranges(p)) return true;
       const bool shows = sight(p, table, opaque(lane_index()) * kStream).some;
       const int hidden = __clz(__brev(__ballot_sync(kWholeWarp, shows)));
       if (hidden == 0) return true;
@@ -34,9 +35,9 @@ struct RangedWalk : Walk<kKeysOwn, kOwn, kStream> {
 
   // Of the current tile: 16 own rows from `own`, and kCount streamed rows from `streamed`.
   template <int kCount>
-  TILEWISE_DEVICE Strip<kKeysOwn> strip(const Problem& p, const RangeTable& table, int own, int streamed) const {
+  TILEWISE_DEVICE OwnStrip strip(const Problem& p, const RangeTable& table, int own, int streamed) const {
     const int first_query = query + (kKeysOwn ? streamed : own), first_key = key + (kKeysOwn ? own : streamed);
-    const bool covered = p.range_count
+    const bool covered = OwnStrip::has_ranges(p)
                              ? sight(p, table, 0).all
                              : band.covers(first_query, kKeysOwn ? kCount : 16, first_key, kKeysOwn ? 16 : kCount);
     return {batch,    head,

@@ -35,13 +35,24 @@ TILEWISE_DEVICE float cap_slope(float capped, float inverse_cap) {
   return fmaf(-tanh, tanh, 1);
 }
 
+// Only *extended* kernels take key ranges, dropout and the conversions of formats.cuh. The tests for those would cost
+// the others a twentieth of their speed.
+inline bool needs_extended(const Problem& p) {
+  const bool converts =
+      p.q_scale || p.k_scale || p.v_scale || p.k.dtype != p.arithmetic || p.dout.dtype != p.arithmetic;
+  return converts || p.range_count || p.dropout.active;
+}
+
 // Where a strip lies, and what must be tested in it.
-template <bool kTransposed>
+template <bool kTransposed, bool kExtended = true>
 struct Strip {
   int batch, head, q_begin;
   Place<kTransposed> at;
   bool at_edge;        // of the band, of the sequence or of a key range
   bool across_blocks;  // of block_mask
+
+  TILEWISE_DEVICE static bool has_ranges(const Problem& p) { return kExtended && p.range_count; }
+  TILEWISE_DEVICE static bool has_dropout(const Problem& p) { return kExtended && p.dropout.active; }
 };
 
 // The RowTerms of a fragment, from that of the thread's first query on.
@@ -56,23 +67,24 @@ struct StripTerms {
         coarse(terms.coarse[uint64_t(index) / kRowTile].raised) {}
 
   // The last term is what the sum of dP starts from. Dropout must have dP alone, so then that is 0.
-  template <bool kTransposed, int N>
-  TILEWISE_DEVICE void read(const Problem& p, float (&lses)[N], float (&dp)[N]) const {
+  template <int N, bool kTransposed, bool kExtended>
+  TILEWISE_DEVICE void read(float (&lses)[N], float (&dp)[N], const Problem& p,
+                            const Strip<kTransposed, kExtended>& strip) const {
     for_each_row_term<kTransposed, N>(lse, [&](int i, float x) { lses[i] = x; });
     TILEWISE_UNROLL
     for (int i = 0; i < N; ++i) dp[i] = 0;
-    if (!p.dropout.active) for_each_row_term<kTransposed, N>(minus_delta, [&](int i, float x) { dp[i] = x; });
+    if (!strip.has_dropout(p)) for_each_row_term<kTransposed, N>(minus_delta, [&](int i, float x) { dp[i] = x; });
   }
 };
 
 TILEWISE_INLINE bool changes_scores(const Problem& p) { return p.softcap != 0 || p.alibi_slopes || p.bias || p.mask; }
 
 // Everything that happens to a score after the softcap.
-template <class T, int N, bool kTransposed>
+template <class T, int N, bool kTransposed, bool kExtended>
 TILEWISE_DEVICE void add_and_hide(float (&s)[N], const Problem& p, const Band& band, int64_t q_offset,
-                                  const Strip<kTransposed>& strip) {
+                                  const Strip<kTransposed, kExtended>& strip) {
   if (p.alibi_slopes) add_alibi(s, p, strip.batch, strip.head, q_offset, strip.at);
-  if (std::is_same_v<T, float> && p.bias && p.bias.dtype != TILEWISE_FLOAT32) {  // see formats.cuh
+  if (kExtended && std::is_same_v<T, float> && p.bias && p.bias.dtype != TILEWISE_FLOAT32) {  // see formats.cuh
     for_each_entry<uint16_t, N>(p.bias, strip.batch, strip.head, band, strip.at, [&](int i, uint16_t bits) {
       const float bias = (p.bias.dtype == TILEWISE_FLOAT16 ? unpack<Half>(bits) : unpack<BFloat16>(bits)).x;
       s[i] = bias == -INFINITY ? -INFINITY : s[i] + bias;
@@ -82,13 +94,13 @@ TILEWISE_DEVICE void add_and_hide(float (&s)[N], const Problem& p, const Band& b
   }
   if (p.mask) hide_by_mask(s, p, strip.batch, strip.head, band, strip.at);
   if (strip.across_blocks) hide_by_block_mask(s, p, strip.batch, strip.head, band, strip.at);
-  if (strip.at_edge && p.range_count) KeyRanges{p, band, strip.batch, strip.q_begin}.hide(s, strip.at);
-  if (strip.at_edge && !p.range_count) band.hide(s, strip.at);
+  if (strip.at_edge && strip.has_ranges(p)) KeyRanges{p, band, strip.batch, strip.q_begin}.hide(s, strip.at);
+  if (strip.at_edge && !strip.has_ranges(p)) band.hide(s, strip.at);
 }
 
 // Takes dP back through dropout, and subtracts delta. Bit i of the result says whether element i is kept.
-template <int N, bool kTransposed>
-TILEWISE_DEVICE uint32_t undo_dropout(float (&dp)[N], const Problem& p, const Strip<kTransposed>& strip,
+template <int N, bool kTransposed, bool kExtended>
+TILEWISE_DEVICE uint32_t undo_dropout(float (&dp)[N], const Problem& p, const Strip<kTransposed, kExtended>& strip,
                                       const StripTerms& terms) {
   static_assert(N <= 32);
   uint32_t kept = 0;
@@ -107,9 +119,10 @@ TILEWISE_DEVICE uint32_t undo_dropout(float (&dp)[N], const Problem& p, const St
 }
 
 // What `recompute` does apart from dropout. Here `dp` is dP - delta.
-template <class T, int N, bool kTransposed, class Use>
+template <class T, int N, bool kTransposed, bool kExtended, class Use>
 TILEWISE_DEVICE void weigh(float (&s)[N], float (&dp)[N], const float (&lse)[N], const Problem& p, const Band& band,
-                           int64_t q_offset, const Strip<kTransposed>& strip, const StripTerms& terms, Use use) {
+                           int64_t q_offset, const Strip<kTransposed, kExtended>& strip, const StripTerms& terms,
+                           Use use) {
   if (!changes_scores(p) && !strip.at_edge && !strip.across_blocks && !terms.coarse) {
     TILEWISE_UNROLL
     for (int i = 0; i < N; ++i) {
@@ -137,12 +150,13 @@ TILEWISE_DEVICE void weigh(float (&s)[N], float (&dp)[N], const float (&lse)[N],
 // Turns `s` from q . k into the weights that dropout keeps, without its gain. Turns `dp`, which StripTerms::read has
 // started, into the gradient of the scaled q . k. A hidden pair gets zero in both, whatever they held. Calls use(i, x)
 // with the gradient x of each final score, which is that of the bias.
-template <class T, int N, bool kTransposed, class Use>
+template <class T, int N, bool kTransposed, bool kExtended, class Use>
 TILEWISE_DEVICE void recompute(float (&s)[N], float (&dp)[N], const float (&lse)[N], const Problem& p, const Band& band,
-                               int64_t q_offset, const Strip<kTransposed>& strip, const StripTerms& terms, Use use) {
-  const uint32_t kept = p.dropout.active ? undo_dropout(dp, p, strip, terms) : 0;
+                               int64_t q_offset, const Strip<kTransposed, kExtended>& strip, const StripTerms& terms,
+                               Use use) {
+  const uint32_t kept = strip.has_dropout(p) ? undo_dropout(dp, p, strip, terms) : 0;
   weigh<T>(s, dp, lse, p, band, q_offset, strip, terms, use);
-  if (p.dropout.active) {
+  if (strip.has_dropout(p)) {
     TILEWISE_UNROLL
     for (int i = 0; i < N; ++i) s[i] = kept >> i & 1 ? s[i] : 0;
   }

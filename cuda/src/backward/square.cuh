@@ -54,9 +54,9 @@ TILEWISE_DEVICE void load_converted(Tile tile, const Matrix& from, const Rows& r
   }
 }
 
-template <int kThreads, class Tile>
+template <int kThreads, bool kExtended = true, class Tile>
 TILEWISE_DEVICE void load(Tile tile, const Matrix& from, const Rows& rows, int column = 0) {
-  constexpr bool kConverts = std::is_same_v<typename Tile::Element, float>;
+  constexpr bool kConverts = kExtended && std::is_same_v<typename Tile::Element, float>;
   if constexpr (kConverts) {
     if (!from.format.chunked) return load_converted<kThreads>(tile, from, rows, column);
   }
@@ -66,9 +66,9 @@ TILEWISE_DEVICE void load(Tile tile, const Matrix& from, const Rows& rows, int c
 }
 
 // Writes a tile of a gradient that all these threads can already see.
-template <int kThreads, class Tile>
+template <int kThreads, bool kExtended = true, class Tile>
 TILEWISE_DEVICE void store(Tile tile, const Matrix& to, const Rows& rows, int column = 0) {
-  constexpr bool kConverts = std::is_same_v<typename Tile::Element, float>;
+  constexpr bool kConverts = kExtended && std::is_same_v<typename Tile::Element, float>;
   const sm80::RowFormat rest{to.format.column_stride, to.format.columns - column, kConverts || to.format.chunked};
   if (kConverts && !to.format.chunked) {
     return sm80::for_each_element<kThreads, Tile>([&](int r, int c) {

@@ -1,5 +1,5 @@
 // One of the two warpgroups that share an own tile. Each forms P or dS for half of the streamed rows. They exchange
-// those through shared memory, and each then adds to every other panel of the gradient.
+// those through shared memory, and each then adds to one panel of each slab of the gradient.
 #pragma once
 
 #include "backward/sm90/store.cuh"
@@ -12,7 +12,7 @@ TILEWISE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22, 23)
 template <class S>
 class Consumer {
   using T = typename S::T;
-  static constexpr int kHalf = kRows / kConsumers, kSize = kHalf / 2, kOwnPanels = kPanels / kConsumers;
+  static constexpr int kHalf = kRows / kConsumers, kSize = kHalf / 2;
 
  public:
   TILEWISE_DEVICE Consumer(const Arguments& a, Shared<S>& shared, const typename S::Tiles& walk, int64_t q_offset,
@@ -32,11 +32,7 @@ class Consumer {
         uint32_t half[kSize / 2], whole[kSize];
         recompute_half(half);
         exchange(whole, half);
-        if (panels_of(columns()) <= kConsumers * (kOwnPanels - 1)) {
-          add_to_gradient<kOwnPanels - 1>(whole);
-        } else {
-          add_to_gradient<kOwnPanels>(whole);
-        }
+        add_to_gradient(whole);
       }
     } while (uniform(walk_.next_head(p_)));
     store();
@@ -49,35 +45,34 @@ class Consumer {
   typename S::Tiles walk_;
   const int64_t q_offset_;
   const int group_, warp_;
-  Cursor<S::kStages> next_, oldest_;  // the panels in between have landed, and are not yet handed back
-  float gradient_[kOwnPanels][kPanelColumns / 2] = {};
+  Cursor<S::kStages> next_, oldest_;  // the slabs in between have landed, and are not yet handed back
+  Cursor<2> exchanged_;
+  float gradient_[kSlabs][kPanelColumns / 2] = {};
 
   TILEWISE_DEVICE int columns() const { return S::kFirst ? p_.d : p_.dv; }
-  TILEWISE_DEVICE int own_panel(int i) const { return kConsumers * i + group_; }
-  TILEWISE_DEVICE auto& held(int panel) const { return shared_.streamed[(oldest_.count + panel) % S::kStages]; }
 
-  // The product of an own operand and this warpgroup's half of the streamed one, a panel at a time.
+  // The product of an own operand and this warpgroup's half of the streamed one, a slab at a time.
   template <bool kPassing>
-  TILEWISE_DEVICE void multiply_panels(float (&acc)[kSize], int operand) {
-    using Panel = Operand<Sum::kOverColumns, kRows>;
-    const int panels = panels_of(operand == 0 ? p_.d : p_.dv);
-    int panel = 0;
+  TILEWISE_DEVICE void multiply_slabs(float (&acc)[kSize], int operand) {
+    using Factor = Operand<Sum::kOverColumns, kRows>;
+    const int slabs = slabs_of(operand == 0 ? p_.d : p_.dv);
+    int slab = 0;
 #pragma unroll 1
     do {
-      const Panel own(shared_address(shared_.own[operand][panel]));
-      const Panel streamed(shared_address(shared_.streamed[next_.stage()]) + group_ * kHalf * kPanelRowBytes);
+      const Factor own(shared_address(&shared_.own[operand][slab]));
+      const Factor streamed(shared_address(&shared_.streamed[next_.stage()]) + group_ * kHalf * kPanelRowBytes);
       shared_.ring.wait(next_), next_.advance();
       mma_fence();
       TILEWISE_UNROLL
-      for (int i = 0; i < kPanelColumns / 16; ++i) {
-        wgmma<T, Sum::kOverColumns, Sum::kOverColumns>(acc, own.descriptor(i), streamed.descriptor(i), panel + i > 0);
+      for (int i = 0; i < kSlabColumns / 16; ++i) {
+        wgmma<T, Sum::kOverColumns, Sum::kOverColumns>(acc, own.descriptor(i), streamed.descriptor(i), slab + i > 0);
       }
       mma_commit();
       if constexpr (kPassing) {
         mma_wait<1>();
-        if (panel > 0) shared_.ring.release(oldest_);
+        if (slab > 0) shared_.ring.release(oldest_);
       }
-    } while (++panel < panels);
+    } while (++slab < slabs);
     mma_wait<0>(), pin(acc);
     if constexpr (kPassing) shared_.ring.release(oldest_);
   }
@@ -87,9 +82,9 @@ class Consumer {
     strip.at_edge |= walk_.stream_rows() < kRows;  // the rows past a sequence's end may hold anything
     const StripTerms terms(a_.terms, a_.terms.index(p_, walk_.batch, walk_.head, walk_.q_begin) + strip.at.query);
     float s[kSize], dp[kSize], dp_start[kSize], lse[kSize];
-    terms.read<S::kKeysOwn>(p_, lse, dp_start);
-    if constexpr (S::kFirst) multiply_panels<true>(dp, 1);
-    multiply_panels<!S::kFirst>(s, 0);
+    terms.read(lse, dp_start, p_, strip);
+    if constexpr (S::kFirst) multiply_slabs<true>(dp, 1);
+    multiply_slabs<!S::kFirst>(s, 0);
     TILEWISE_UNROLL
     for (int i = 0; i < kSize; ++i) dp[i] = S::kFirst ? dp[i] + dp_start[i] : 0;
     recompute<T>(s, dp, lse, p_, walk_.band, q_offset_, strip, terms, [](int, float) {});
@@ -97,59 +92,46 @@ class Consumer {
     pack_fragment<T>(half, S::kFirst ? dp : s);
   }
 
-  // Also makes the held panels ready for the gradient.
+  // Also makes the held slabs ready for the gradient.
   TILEWISE_DEVICE void exchange(uint32_t (&whole)[kSize], const uint32_t (&half)[kSize / 2]) {
-    if constexpr (!S::kFirst) {
-#pragma unroll 1
-      for (int panel = 0; panel < panels_of(columns()); ++panel) shared_.ring.wait(next_), next_.advance();
-    }
     const int thread = threadIdx.x % kWarpgroup, rows = uniform(walk_.stream_rows());
-    named_sync(1, kConsumers * kWarpgroup);
+    auto& terms = shared_.terms[exchanged_.stage()];
+    exchanged_.advance();
     TILEWISE_UNROLL
     for (int i = 0; i < kSize / 2; i += 4) {
-      shared_.terms[group_ * kHalf / 16 + i / 4][thread] = {half[i], half[i + 1], half[i + 2], half[i + 3]};
+      terms[group_ * kHalf / 16 + i / 4][thread] = {half[i], half[i + 1], half[i + 2], half[i + 3]};
     }
-    // A weight of 0 would not hide a NaN past the end of the sequence.
-    if (rows < kRows && own_panel(warp_) < panels_of(columns())) wipe_rows_from(held(own_panel(warp_)), rows);
-    named_sync(1, kConsumers * kWarpgroup);
+    if constexpr (!S::kFirst) {
+#pragma unroll 1
+      for (int slab = 0; slab < slabs_of(columns()); ++slab) shared_.ring.wait(next_), next_.advance();
+    }
+    meet();
     TILEWISE_UNROLL
     for (int i = 0; i < kSize; i += 4) {
-      const uint4 words = shared_.terms[i / 4][thread];
+      const uint4 words = terms[i / 4][thread];
       whole[i] = words.x, whole[i + 1] = words.y, whole[i + 2] = words.z, whole[i + 3] = words.w;
     }
+    if (rows < kRows) {  // a weight of 0 would not hide a NaN past the end of the sequence
+      Slab& slab = shared_.streamed[(oldest_.count + warp_) % S::kStages];
+      if (warp_ < slabs_of(columns())) wipe_rows_from(slab.panel[group_], rows);
+      meet();
+    }
   }
 
-  // Adds to this warpgroup's first kCount panels. The products past the last panel run all the same, on an own panel,
-  // and are never stored. A branch around them would make the compiler wait for every product in turn.
-  template <int kCount>
+  TILEWISE_DEVICE static void meet() { named_sync(1, kConsumers * kWarpgroup); }
+
+  // While a warpgroup waits for a product, the other one keeps the tensor cores busy.
   TILEWISE_DEVICE void add_to_gradient(uint32_t (&terms)[kSize]) {
-    uint32_t panels[kCount];
     TILEWISE_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      const uint32_t address = shared_address(held(own_panel(i)));
-      panels[i] = own_panel(i) < panels_of(columns()) ? address : shared_address(shared_.own);
-    }
-    pin(terms);
-    for (auto& panel : gradient_) pin(panel);
-    mma_fence();
-    TILEWISE_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      multiply<T, kRows>(gradient_[i], terms, Operand<Sum::kOverRows, kRows>(panels[i]), true);
+    for (int slab = 0; slab < kSlabs && slab < slabs_of(columns()); ++slab) {
+      const Operand<Sum::kOverRows, kRows> held(shared_address(shared_.streamed[oldest_.stage()].panel[group_]));
+      pin(terms), pin(gradient_[slab]);
+      mma_fence();
+      multiply<T, kRows>(gradient_[slab], terms, held, true);
       mma_commit();
+      mma_wait<0>(), pin(gradient_[slab]);
+      shared_.ring.release(oldest_);
     }
-    hand_back<kCount>();
-    for (auto& panel : gradient_) pin(panel);
-  }
-
-  // Hands the held panels back as those products end, from number kProduct on.
-  template <int kCount, int kProduct = 0>
-  TILEWISE_DEVICE void hand_back() {
-    mma_wait<kCount - 1 - kProduct>();
-    TILEWISE_UNROLL
-    for (int i = 0; i < kConsumers; ++i) {
-      if (kConsumers * kProduct + i < panels_of(columns())) shared_.ring.release(oldest_);
-    }
-    if constexpr (kProduct + 1 < kCount) hand_back<kCount, kProduct + 1>();
   }
 
   TILEWISE_DEVICE void store() const {
@@ -157,8 +139,8 @@ class Consumer {
     const float factor = S::kFirst ? p_.scale : p_.dropout.gain;
     const int row = 16 * warp_, first = walk_.own_position() + (S::kKeysOwn ? walk_.k_begin : walk_.q_begin) + row;
     TILEWISE_UNROLL
-    for (int i = 0; i < kOwnPanels; ++i) {
-      const int column = own_panel(i) * kPanelColumns;
+    for (int i = 0; i < kSlabs; ++i) {
+      const int column = i * kSlabColumns + group_ * kPanelColumns;
       const auto destination = [&](auto element) {
         using Element = decltype(element);
         return Destination<Element>{to.at<Element>(walk_.batch, walk_.own_head, first) + column, to.stride[2],

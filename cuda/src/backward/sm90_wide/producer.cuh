@@ -10,17 +10,18 @@ template <class S>
 TILEWISE_DEVICE void produce(const Arguments& a, Shared<S>& shared, typename S::Tiles walk) {
   const Side &own = S::kKeysOwn ? a.keys : a.queries, &stream = S::kKeysOwn ? a.queries : a.keys;
   const Problem& p = own.problem;
-  const auto corner = [&](bool of_keys, int head, int panel) {
+  const auto corner = [&](bool of_keys, int head, int slab) {
     const int row = of_keys ? walk.k_begin + walk.key : walk.q_begin + walk.query;
-    return Corner{panel * kPanelColumns, row, head, p.cu_seqlens_q ? 0 : walk.batch};
+    return Corner{slab * kSlabColumns, row, head, p.cu_seqlens_q ? 0 : walk.batch};
   };
 
   in_one_lane([&] {
     for (int operand = 0; operand < S::kOwnOperands; ++operand) {
-      for (int panel = 0; panel < panels_of(operand == 0 ? p.d : p.dv); ++panel) {
-        shared.own_landed.expect(kPanelBytes);
-        tma_load(shared_address(shared.own[operand][panel]), operand == 0 ? own.first : own.second,
-                 corner(S::kKeysOwn, walk.own_head / own.parts, panel), shared.own_landed);
+      for (int slab = 0; slab < slabs_of(operand == 0 ? p.d : p.dv); ++slab) {
+        shared.own_landed.expect(sizeof(Slab));
+        load_panels<kConsumers, kRows>(shared_address(&shared.own[operand][slab]),
+                                       operand == 0 ? own.first : own.second,
+                                       corner(S::kKeysOwn, walk.own_head / own.parts, slab), shared.own_landed);
       }
     }
     shared.own_landed.arrive();
@@ -31,12 +32,12 @@ TILEWISE_DEVICE void produce(const Arguments& a, Shared<S>& shared, typename S::
     const int head = S::kKeysOwn ? walk.head : walk.head / static_cast<unsigned>(p.group);
     const auto load = [&](bool first) {
 #pragma unroll 1
-      for (int panel = 0; panel < panels_of(first ? p.d : p.dv); ++panel, next.advance()) {
+      for (int slab = 0; slab < slabs_of(first ? p.d : p.dv); ++slab, next.advance()) {
         Barrier& full = shared.ring.acquire(next);
         in_one_lane([&] {
-          full.arrive_expecting(kPanelBytes);
-          tma_load(shared_address(shared.streamed[next.stage()]), first ? stream.first : stream.second,
-                   corner(!S::kKeysOwn, head, panel), full);
+          full.arrive_expecting(sizeof(Slab));
+          load_panels<kConsumers, kRows>(shared_address(&shared.streamed[next.stage()]),
+                                         first ? stream.first : stream.second, corner(!S::kKeysOwn, head, slab), full);
         });
       }
     };
