@@ -33,7 +33,7 @@ constexpr Family kSm80Forward[] = {
 
 constexpr Family kSm90Forward[] = {
     {kWideHeads | kQv | kKeyIndices, sm90_wide::obstacle, sm90_wide::workspace_size, sm90_wide::forward},
-    {0, sm90::obstacle, sm90::workspace_size, sm90::forward},
+    {kKeyRanges | kDropout, sm90::obstacle, sm90::workspace_size, sm90::forward},
 };
 
 constexpr Family kSm80Backward[] = {
@@ -44,7 +44,8 @@ constexpr Family kSm80Backward[] = {
 constexpr Family kSm90Backward[] = {
     {kOutDtype | kWideHeads | kKeyRanges | kDropout, backward_sm90_wide::obstacle, backward_sm90_wide::workspace_size,
      backward_sm90_wide::backward},
-    {kOutDtype, backward_sm90::obstacle, backward_sm90::workspace_size, backward_sm90::backward},
+    {kOutDtype | kKeyRanges | kDropout, backward_sm90::obstacle, backward_sm90::workspace_size,
+     backward_sm90::backward},
 };
 
 constexpr Family kNoRows{kEveryFeature, [](const Problem&) -> const char* { return nullptr; },

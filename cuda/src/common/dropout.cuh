@@ -93,7 +93,9 @@ TILEWISE_DEVICE void for_each_transposed_draw(DropoutHead head, Place<true> at, 
 // Zeroes the weights that are dropped, once the softmax has summed them. The keys are the columns.
 template <int N>
 TILEWISE_DEVICE void drop_weights(float (&weights)[N], const DropoutRow (&rows)[2], int key, uint32_t threshold) {
-  for_each_draw<N>(rows, key, threshold, [&](int i, bool is_kept) { weights[i] = is_kept ? weights[i] : 0; });
+  for_each_draw<N>(rows, key, threshold, [&](int i, bool is_kept) {
+    if (!is_kept) weights[i] *= 0;  // a selection would run on the integer units, which are the busy ones
+  });
 }
 
 }  // namespace tilewise::cuda

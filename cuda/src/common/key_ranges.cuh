@@ -39,8 +39,8 @@ TILEWISE_DEVICE uint32_t low_bits(int count) { return __funnelshift_lc(~0u, 0, c
 // Bit j says whether `keys` holds element j of a row of a fragment, whose element 0 is `key`.
 TILEWISE_DEVICE uint32_t row_bits(Span keys, int key) {
   const auto before = [&](int end) {
-    const unsigned columns = max(end, key) - key;
-    return low_bits(columns / 8 * 2 + min(columns % 8, 2u));
+    const unsigned rounded = max(end + (7 - key), 7);
+    return low_bits(rounded / 8 + (rounded - 1) / 8);  // the even columns and the odd ones
   };
   return before(keys.end) & ~before(keys.begin);
 }
@@ -53,6 +53,62 @@ TILEWISE_DEVICE void hide_in_row(float (&s)[N], int r, uint32_t visible, float f
     if (!(visible >> j & 1)) s[element_of(r, j)] = fill;
   }
 }
+
+// Which scores of a fragment are visible. A kernel can work this out while the scores are still being summed.
+//
+// With the keys in up to 128 columns, word r has the row_bits of the thread's row r. With the keys in the rows, word w
+// of a lane is for query 64 w + 2 lane and the next, and has 16 bits for each. The whole warp must call each function.
+struct VisibleBits {
+  uint32_t word[2];
+
+  // The first query that this lane looks at.
+  template <class At>
+  TILEWISE_DEVICE static int first_query(At at) {
+    return at.query + (At::kKeysInColumns ? 0 : lane_index() / 4 * 8);
+  }
+
+  // For a fragment of N at a Place or a MixedPlace. The query that lies `step` after first_query(at) sees
+  // range_of(step, r), for each r below `count`.
+  template <int N, class At, class RangeOf>
+  TILEWISE_DEVICE static VisibleBits of(At at, int count, RangeOf range_of) {
+    VisibleBits bits{};
+    int r = 0;
+#pragma unroll 1
+    do {
+      if constexpr (At::kKeysInColumns) {
+        const Span upper = range_of(0, r), lower = range_of(at.query_step(2), r);
+        bits.word[0] |= row_bits(upper, at.key), bits.word[1] |= row_bits(lower, at.key);
+      } else {
+        const auto before = [&](int end) { return low_bits(max(end - (at.key - lane_index() / 4), 0)); };
+        const auto half = [&](Span keys) { return before(keys.end) & ~before(keys.begin); };
+        TILEWISE_UNROLL
+        for (int w = 0; w < ceil_div(N, 32); ++w) {
+          const Span even = range_of(64 * w, r), odd = range_of(64 * w + 1, r);
+          bits.word[w] |= __byte_perm(half(even), half(odd), 0x5410);
+        }
+      }
+    } while (++r < count);
+    return bits;
+  }
+
+  template <bool kTransposed = false, int N>
+  TILEWISE_DEVICE void hide(float (&s)[N], float fill = -INFINITY) const {
+    static_assert(N <= 64);
+    if constexpr (kTransposed) {
+      TILEWISE_UNROLL
+      for (int i = 0; i < N; i += 4) {
+        const uint32_t bits = __shfl_sync(kWholeWarp, word[i / 32], i % 32 + lane_index() % 4) >> lane_index() / 4;
+        TILEWISE_UNROLL
+        for (int j = 0; j < 4; ++j) {
+          if (!(bits >> (16 * (j % 2) + row_step(j)) & 1)) s[i + j] = fill;
+        }
+      }
+    } else {
+      hide_in_row(s, 0, word[0], fill);
+      hide_in_row(s, 1, word[1], fill);
+    }
+  }
+};
 
 // The ranges of one sequence. It reads them anew for each call, and so takes no registers in between.
 struct KeyRanges {
@@ -72,14 +128,6 @@ struct KeyRanges {
     const Span given = view.dtype == TILEWISE_INT32 ? Span{words[at], words[next]} : Span{narrow(at), narrow(next)};
     const Span cut = given.overlap({band.first_key(query), band.end_key(query)});
     return cut.is_empty() ? Span::none() : cut;
-  }
-
-  // Brings a query's ranges as far as L1, ahead of `hide`.
-  TILEWISE_DEVICE void prefetch(int query) const {
-    if (unsigned(query) >= unsigned(band.queries)) return;
-    const View& view = p.key_ranges;
-    const int64_t at = view.offset(batch, 0, q_begin + query) * (view.dtype == TILEWISE_INT32 ? 4 : 8);
-    prefetch_to_l1(static_cast<const char*>(view.data) + at);
   }
 
   // Of `count` queries from `query` on, as far as they exist. The whole warp must call it.
@@ -103,41 +151,13 @@ struct KeyRanges {
     return visible;
   }
 
-  // For a Place or a MixedPlace, and up to 128 keys. The whole warp must call it.
+  // For a fragment of up to 64. The whole warp must call it.
   template <int N, class At>
   TILEWISE_DEVICE void hide(float (&s)[N], At at, float fill = -INFINITY) const {
-    TILEWISE_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const uint32_t visible = visible_in_row(at.query + at.query_step(2 * r), at.key);
-      __syncwarp();
-      hide_in_row(s, r, visible, fill);
-    }
-  }
-
-  // Each lane tests two queries against the warp's 16 keys, and the threads that hold those queries fetch its bits.
-  template <int N>
-  TILEWISE_DEVICE void hide(float (&s)[N], Place<true> at, float fill = -INFINITY) const {
-    const int lane = lane_index(), key = at.key - lane / 4;
-    const auto before = [&](int end) { return low_bits(clamp(end - key, 0, 16)); };
-    TILEWISE_UNROLL
-    for (int first = 0; first < N; first += 32) {
-      const int query = at.query + 2 * first + lane / 4 * 8;
-      uint32_t own = 0;
-#pragma unroll 1
-      for (int i = 0; i < 2 * p.range_count; ++i) {
-        const Span keys = of(query + i % 2, i / 2);
-        own |= (before(keys.end) & ~before(keys.begin)) << 16 * (i % 2);
-      }
-      __syncwarp();
-      TILEWISE_UNROLL
-      for (int i = first; i < min(first + 32, N); i += 4) {
-        const uint32_t visible = __shfl_sync(kWholeWarp, own, i - first + lane % 4) >> lane / 4;
-        TILEWISE_UNROLL
-        for (int j = 0; j < 4; ++j) {
-          if (!(visible >> (16 * (j % 2) + row_step(j)) & 1)) s[i + j] = fill;
-        }
-      }
-    }
+    const auto range_of = [&](int step, int r) { return of(VisibleBits::first_query(at) + step, r); };
+    const VisibleBits bits = VisibleBits::of<N>(at, p.range_count, range_of);
+    __syncwarp();
+    bits.hide<!At::kKeysInColumns>(s, fill);
   }
 };
 
@@ -163,8 +183,6 @@ class TileRanges {
 
   // Whether each query sees each of these keys. Such a tile need not be hidden.
   TILEWISE_DEVICE bool covers(int key, int count) const { return __any_sync(kWholeWarp, own_.all.holds(key, count)); }
-
-  TILEWISE_DEVICE const RangeBounds& of_lane() const { return own_; }
 
  private:
   RangeBounds own_{Span::none(), Span::none()};

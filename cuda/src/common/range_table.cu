@@ -26,8 +26,21 @@ __global__ void __launch_bounds__(32 * kWarps) bounds_kernel(const __grid_consta
   const Slot slot = find_tile(p, p.cu_seqlens_q, p.nq, number);
   const Sequence s = p.sequence(slot.batch);
   const Band band = Band::of(p, s);
-  const TileRanges ranges({p, band, slot.batch, int(s.q_begin)}, min(slot.tile, kMaxLength / kSide) * kSide, kSide);
-  if (lane_index() < p.range_count) table.bounds[int64_t{number} * p.range_count + lane_index()] = ranges.of_lane();
+  const KeyRanges ranges{p, band, slot.batch, int(s.q_begin)};
+  const int query = min(slot.tile, kMaxLength / kSide) * kSide + lane_index();
+  Span* cut = table.cut_of(p, number) + lane_index();
+  for (int r = 0; r < p.range_count; ++r) {
+    const Span keys[] = {ranges.of(query, r), ranges.of(query + 32, r)};
+    Span all{0, kMaxLength};
+    TILEWISE_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      cut[r * kSide + 32 * i] = keys[i];
+      if (query + 32 * i < band.queries) all = all.overlap(keys[i]);
+    }
+    const Span any = keys[0].hull(keys[1]).warp_hull();
+    all = all.warp_overlap().overlap(any);
+    if (lane_index() == 0) table.bounds[int64_t{number} * p.range_count + r] = {any, all};
+  }
 }
 
 // A warp takes one tile of keys.
@@ -37,8 +50,7 @@ __global__ void __launch_bounds__(32 * kWarps) viewers_kernel(const __grid_const
   const Slot slot = find_tile(p, p.cu_seqlens_k, p.nk, number);
   const Sequence s = p.sequence(slot.batch);
   const int key = min(slot.tile, kMaxLength / kSide) * kSide;
-  const RangeBounds* bounds =
-      table.bounds + int64_t{RangeTable::first_tile(p.cu_seqlens_q, p.nq, slot.batch, s.q_begin)} * p.range_count;
+  const RangeBounds* bounds = table.bounds_of(p, slot.batch, s.q_begin, 0);
   Span queries = Span::none();
 #pragma unroll 4
   for (int i = lane_index(); i < int(ceil_div(s.queries, kSide)) * p.range_count; i += 32) {
@@ -51,9 +63,14 @@ __global__ void __launch_bounds__(32 * kWarps) viewers_kernel(const __grid_const
 
 }  // namespace
 
-RangeTable::RangeTable(const Problem& p, Scratch& scratch)
-    : bounds(scratch.take<RangeBounds>(tile_count(p, p.cu_seqlens_q, p.nq) * p.range_count)),
-      viewers(scratch.take<Span>(p.nq > kFewQueries ? tile_count(p, p.cu_seqlens_k, p.nk) : 0)) {}
+RangeTable::RangeTable(const Problem& p, Scratch& scratch, Walks walks) {
+  const int64_t tiles = tile_count(p, p.cu_seqlens_q, p.nq);
+  const bool has_viewers = walks == Walks::kQueries && p.nq > kFewQueries;
+  cut = scratch.take<Span>((tiles + 1) * kSide * p.range_count);
+  bounds = scratch.take<RangeBounds>(tiles * p.range_count);
+  viewers = scratch.take<Span>(has_viewers ? tile_count(p, p.cu_seqlens_k, p.nk) : 0);
+  tiles_apart = p.cu_seqlens_q ? 1 : ceil_div(p.nq, kSide);
+}
 
 void RangeTable::fill(const Problem& p, cudaStream_t stream) const {
   const auto run = [&](auto kernel, int64_t tiles) {

@@ -4,6 +4,7 @@
 // while its P V of the block before is running, and the warpgroups take turns at starting their products.
 #pragma once
 
+#include "common/dropout.cuh"
 #include "common/wgmma_sm90.cuh"
 #include "entries.cuh"
 #include "output.cuh"
@@ -45,6 +46,8 @@ class Consumer {
   uint32_t weights_[S::kKeys / 4];
   float acc_[S::kWidth / 2] = {};
   Softmax softmax_;
+  VisibleBits visible_;  // of a block at an edge
+  DropoutRow draws_[2];
 
   // The tile's blocks come with falling keys. Those at either end may be there for the other warpgroups alone.
   TILEWISE_DEVICE void attend(const Tile& tile) {
@@ -62,6 +65,7 @@ class Consumer {
       writer.prepare(tile, shared_.destinations[slot_][group_], softmax_);
     }
     skip_down_to(0);
+    if constexpr (S::kDrops) scale_rows(acc_, {params_.problem.dropout.gain, params_.problem.dropout.gain});
     writer.write(acc_, softmax_);
   }
 
@@ -69,6 +73,8 @@ class Consumer {
     if constexpr (S::kQueriesInRegisters) load_queries();
     int key = wait_for_keys();
     start_scores();
+    if constexpr (S::kDrops) seed_rows(tile);
+    find_edge(tile, key);
     mma_wait<0>();
     weigh<true>(tile, key);
     pack_fragment<T>(weights_, scores_);
@@ -77,6 +83,7 @@ class Consumer {
 #pragma unroll 1
     for (; has_next(); has_acc = true) {
       key = wait_for_keys();
+      find_edge(tile, key);
       take_turn();
       start_scores();
       start_values(has_acc);  // of the block before
@@ -152,6 +159,20 @@ class Consumer {
     mma_commit();
   }
 
+  TILEWISE_DEVICE void seed_rows(const Tile& tile) {
+    const DropoutHead head = DropoutHead::of(params_.problem.dropout, tile.batch, tile.head);
+    TILEWISE_UNROLL
+    for (int r = 0; r < 2; ++r) draws_[r] = head.row(row_of_thread(r));
+  }
+
+  TILEWISE_DEVICE bool is_at_edge(int key) const { return uniform(key < part_.lowest_inner || key > part_.top_inner); }
+
+  // This can be done while the warpgroup would only wait.
+  TILEWISE_DEVICE void find_edge(const Tile& tile, int key) {
+    visible_ = {};
+    if (is_at_edge(key)) visible_ = find_visible<S>(params_, tile, place(tile, key));
+  }
+
   // Turns the finished q . k of the block at `key` into weights.
   template <bool kFirst>
   TILEWISE_DEVICE void weigh(const Tile& tile, int key) {
@@ -161,8 +182,9 @@ class Consumer {
     if (S::kQueryStages == 1 && (S::kQueriesInRegisters ? kFirst : !has_next())) release_queries();
 
     if constexpr (S::kScores != Scores::kPlain) change_scores(tile, key);
-    if (uniform(key < part_.lowest_inner || key > part_.top_inner)) tile.band.hide(scores_, place(tile, key));
+    if (is_at_edge(key)) visible_.hide(scores_);
     softmax_.merge_block<kFirst>(scores_, params_.unit);
+    if constexpr (S::kDrops) drop_weights(scores_, draws_, place(tile, key).key, params_.problem.dropout.threshold);
     pin(scores_);
   }
 

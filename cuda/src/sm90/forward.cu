@@ -21,6 +21,13 @@ constexpr int64_t kMostListedQueries = 256;
 constexpr double kLeastListedCache = 96 << 20;
 // Looking through a finer block mask would take the producer longer than the products that it could save.
 constexpr int64_t kSmallestSkippedBlock = 256;
+// The host cannot see key_ranges, and expects a tile to see one in so many keys. More heads are then interleaved, so
+// that the long tiles of the last document start early enough.
+constexpr int kRangedShare = 8;
+int knob(const char* name, int x) {
+  const char* s = getenv(name);
+  return s ? atoi(s) : x;
+}  // TEMPORARY
 
 int64_t row_tiles(const Problem& p, int rows) {
   return p.cu_seqlens_q ? slot_count(p.nq, p.batch, rows) : ceil_div(p.nq, rows);
@@ -41,6 +48,7 @@ const std::vector<Variant>& variants_of(const Problem& p) {
 // Whether this is a serving batch: packed sequences whose keys are mostly in a cache. Prompts alone do without a list.
 bool suits_list(const Problem& p) {
   if (!p.cu_seqlens_q || p.batch > kMostListed || p.tuning.tile_rows || p.tuning.tile_keys) return false;
+  if (p.dropout.active) return false;
   const double most_tiles = double(p.batch) * p.q_heads * ceil_div(p.nq, kGroupRows);  // whatever the indices hold
   return most_tiles < 1 << 30 && (p.page_table ? p.nk > 0 && p.nq <= kMostListedQueries * p.batch : p.nk >= 2 * p.nq);
 }
@@ -61,7 +69,7 @@ bool suits_tuning(const Variant& variant, const Problem& p) {
 
 bool takes(const Variant& variant, const Problem& p) {
   return std::max(p.d, p.dv) <= variant.width && variant.is_listed == suits_list(p) &&
-         variant.scores >= scores_needed(p, variant) && suits_tuning(variant, p);
+         variant.drops == p.dropout.active && variant.scores >= scores_needed(p, variant) && suits_tuning(variant, p);
 }
 
 // An estimate, in no particular unit.
@@ -84,6 +92,7 @@ const Variant* choose_variant(const Problem& p, int multiprocessors) {
   float best_time = 0;
   for (const Variant& variant : variants_of(p)) {
     if (!takes(variant, p)) continue;
+    if (variant.speed == knob("TW_SPEED", 0)) return &variant;  // TEMPORARY
     const float time = running_time(p, variant, multiprocessors);
     if (!best || time < best_time) best = &variant, best_time = time;
   }
@@ -93,7 +102,7 @@ const Variant* choose_variant(const Problem& p, int multiprocessors) {
 // Whether some tiles take longer than others. A rotation would then leave multiprocessors idle at the end.
 bool has_uneven_tiles(const Problem& p, const Variant& variant) {
   const bool is_ragged = p.nq > variant.rows && p.nq % variant.rows != 0;
-  const bool may_skip = p.block_mask || ((p.mask || p.bias) && p.nk > variant.keys);
+  const bool may_skip = p.block_mask || p.range_count || ((p.mask || p.bias) && p.nk > variant.keys);
   return p.left < kFar || p.right < kFar || p.kv_lens || p.cu_seqlens_q || may_skip || is_ragged;
 }
 
@@ -106,7 +115,7 @@ Schedule plan_schedule(const Problem& p, const Variant& variant) {
   const double bias_bytes = p.bias ? double(p.q_heads) * p.nq * p.nk * element_size(p.bias.dtype) : 0;
   schedule.batch_first = !p.bias.stride[0] && p.bias.stride[1] && p.bias.stride[2] && bias_bytes > kLargestKeptBias;
 
-  const int64_t keys = p.cu_seqlens_k ? p.nk / p.batch : p.nk;
+  const int64_t keys = (p.cu_seqlens_k ? p.nk / p.batch : p.nk) / (p.range_count ? knob("TW_SHARE", kRangedShare) : 1);
   const int64_t together = has_uneven_tiles(p, variant) ? heads_fitting_l2(p, keys) : p.group;
   schedule.heads_together = std::min<int64_t>(together, schedule.heads);
   return schedule;
@@ -151,6 +160,7 @@ struct Plan {
   Scratch scratch;
   TileCounter* counter;
   EntryPlan entries;
+  RangeTable ranges;
   Listing listing;
 
   Plan(const Problem& p, void* memory)
@@ -158,6 +168,7 @@ struct Plan {
         scratch(memory),
         counter(scratch.take<TileCounter>(needs_counter(p, variant, most_blocks))),
         entries(p, variant.scores, scratch),
+        ranges(p, scratch, RangeTable::Walks::kKeys),
         listing(variant.is_listed ? plan_listing(p, variant.rows, variant.keys, variant.width, scratch) : Listing{}) {}
 };
 
@@ -171,7 +182,10 @@ const char* obstacle(const Problem& p) {
   }
   if (std::max(p.nq, p.nk) >= kMaxLength) return "there must be fewer than 2^29 queries and keys";
   if (row_tiles(p, kGroupRows) > (int64_t{1} << 30) / head_count(p)) return "there must be at most 2^30 tiles";
-  return choose_variant(p, 1) ? nullptr : "no kernel has the tile sizes that were asked for";
+  if (choose_variant(p, 1)) return nullptr;
+  if (!p.dropout.active) return "no kernel has the tile sizes that were asked for";
+  return "it takes dropout only with head sizes up to 128, block sizes that are multiples of 128, and a mask or bias "
+         "that the copy engine can load";
 }
 
 bool balances_better(const Problem& p) {
@@ -187,6 +201,8 @@ void forward(const Problem& p, void* workspace, cudaStream_t stream) {
   Params params = make_params(p, variant);
   params.schedule.counter = plan.counter;
   params.listing = plan.listing;
+  params.ranges = plan.ranges;
+  plan.ranges.fill(p, stream);
   plan.entries.prepare(p, params, stream);
   if (variant.is_listed) {
     params.bundled_q = map_bundles(p, plan.listing.shift);

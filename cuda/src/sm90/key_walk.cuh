@@ -1,9 +1,20 @@
-// Which blocks of keys a tile visits.
+// Which blocks of keys a tile visits, and which of their keys each query sees.
 #pragma once
 
 #include "layout.cuh"
 
 namespace tilewise::cuda::sm90 {
+
+// Which scores of a block at an edge are visible.
+template <class S, class At>
+TILEWISE_DEVICE VisibleBits find_visible(const Params& params, const Tile& tile, At at) {
+  const Problem& p = params.problem;
+  const RangeTable& ranges = params.ranges;
+  if (p.range_count) return ranges.visible<S::kKeys / 2>(p, ranges.query_tile(tile.batch, tile.q_begin), at);
+  const Band band = tile.band;
+  return VisibleBits::of<S::kKeys / 2>(
+      at, 1, [&](int step, int) { return Span{at.query + step + band.lower, band.end_key(at.query + step)}; });
+}
 
 // Walks backwards over the blocks of keys that a tile can see. Under `causal` the nearest keys come first: they tend
 // to score highest, so `m` seldom has to move afterwards. The lanes of a warp look at 32 blocks at a time.
@@ -20,9 +31,11 @@ class KeyWalk {
   TILEWISE_DEVICE int next() {
     while (!pending_) {
       top_ -= 32;
+      const unsigned in_ranges = params_.problem.range_count && top_ >= lowest_ ? seek_in_ranges() : ~0u;
       if (top_ < lowest_) return kNoBlock;
       const int block = top_ - lane_index();
-      bool visits = block >= lowest_ && (!params_.skips_blocks || is_visible(block * S::kKeys));
+      bool visits = block >= lowest_ && (in_ranges >> lane_index() & 1) &&
+                    (!params_.skips_blocks || is_visible(block * S::kKeys));
       if constexpr (S::kHasEntries) {
         classes_ = visits ? look_up_classes(block) : 0;
         visits = classes_ != 0;
@@ -51,6 +64,23 @@ class KeyWalk {
   unsigned classes_ = 0;  // of the block that this lane looked at
 
   TILEWISE_DEVICE int last_row() const { return min(tile_.row + S::kRows, tile_.band.queries) - 1; }
+
+  // Moves down to the next block that key_ranges may show, however far that is. Bit i of the result says the same of
+  // block top_ - i. Each lane looks at one range of one warpgroup.
+  TILEWISE_DEVICE unsigned seek_in_ranges() {
+    const Problem& p = params_.problem;
+    const int lane = opaque(lane_index()), group = lane / kMaxKeyRanges, r = lane % kMaxKeyRanges;
+    const int query = query_in<S>(tile_, tile_.row + group * kGroupRows);
+    Span keys = Span::none();
+    if (group < S::kGroups && r < p.range_count && unsigned(query) < unsigned(tile_.band.queries)) {
+      keys = params_.ranges.bounds_of(p, tile_.batch, tile_.q_begin, query)[r].any;
+    }
+    __syncwarp();
+    const int first = unsigned(keys.begin) / S::kKeys, last = int(ceil_div(unsigned(keys.end), S::kKeys)) - 1;
+    lowest_ = max(lowest_, __reduce_min_sync(kWholeWarp, first));
+    top_ = min(top_, __reduce_max_sync(kWholeWarp, first <= top_ ? last : -1));
+    return __reduce_or_sync(kWholeWarp, low_bits(max(top_ - first + 1, 0)) & ~low_bits(max(top_ - last, 0)));
+  }
 
   // The class of a square that shows nothing, or lies outside the sequence, is 0.
   TILEWISE_DEVICE unsigned look_up_classes(int block) const {

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "common/masking.cuh"
+#include "common/range_table.cuh"
 #include "common/softmax.cuh"
 #include "common/tile_classes.cuh"
 #include "common/tma_sm90.cuh"
@@ -30,15 +30,18 @@ enum class Tiles {
   kListed,   // a list that another kernel has made from the lengths of packed sequences; see work_list.cuh
 };
 
+// Whether a kernel applies dropout.
+enum class Weights { kKept, kDropped };
+
 // A block takes kGroups * 64 queries at a time, and walks over their keys kKeys at a time. Heads narrower than
 // kWidth are filled up with zeros as they are loaded.
 template <int kHeadWidth, int kConsumerGroups, int kBlockKeys, Scores kScoreKind = Scores::kPlain,
-          Tiles kTileKind = Tiles::kRegular>
+          Tiles kTileKind = Tiles::kRegular, Weights kWeightKind = Weights::kKept>
 struct Shape {
   static constexpr int kWidth = kHeadWidth, kGroups = kConsumerGroups, kKeys = kBlockKeys;
   static constexpr Scores kScores = kScoreKind;
   static constexpr bool kHasEntries = kScores >= Scores::kLoaded, kLoadsEntries = kScores == Scores::kLoaded;
-  static constexpr bool kListed = kTileKind == Tiles::kListed;
+  static constexpr bool kListed = kTileKind == Tiles::kListed, kDrops = kWeightKind == Weights::kDropped;
   static constexpr int kSquares = kKeys / kSquareSide;  // of mask or bias, in a warpgroup's part of a block
   static constexpr int kRows = kGroups * kGroupRows;
   static constexpr int kThreads = (1 + kGroups) * kWarpgroup;
@@ -89,6 +92,7 @@ struct Params {
   Schedule schedule;
   Listing listing;
   TileClasses classes;
+  RangeTable ranges;
   ScoreUnit unit;
   bool is_plain;               // the scale is in `unit`, and nothing else changes a score that is visible
   int piece_keys;              // paged K and V are loaded in pieces that never cross a page
@@ -110,6 +114,12 @@ struct alignas(16) Tile {
   Cut cut;
   int64_t q_offset;
 };
+
+// The query in a row of the tile.
+template <class S>
+TILEWISE_DEVICE int query_in(const Tile& tile, int row) {
+  return S::kListed ? tile.cut.query_of(row) : row;
+}
 
 // One warpgroup's part of a tile. The planner works it out, since a consumer that did would keep the tensor cores idle.
 struct alignas(16) Part {

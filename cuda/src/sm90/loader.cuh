@@ -94,10 +94,12 @@ class Loader {
     return shared_address(loads_values_ ? shared_.v : shared_.k) + stage_.stage() * sizeof shared_.k[0];
   }
 
-  // Where the piece from `key` on lies in the pages. One past the last key is placed outside, and arrives as zeros.
+  // Where the piece from `key` on lies in the pages. One past the last key, or before the first query's window, is
+  // placed outside, and arrives as zeros.
   TILEWISE_DEVICE Corner find_piece(const Tile& tile, unsigned key) const {
     const unsigned page_size = params_.problem.page_size;
-    if (int(key) >= tile.band.keys) return {0, int(page_size), tile.kv_head, 0};
+    const bool is_unseen = int(key) >= tile.band.keys || int(key) + params_.piece_keys <= tile.band.first_key(0);
+    if (is_unseen) return {0, int(page_size), tile.kv_head, 0};
     return {0, int(key % page_size), tile.kv_head, int(params_.problem.physical_page(tile.batch, key / page_size))};
   }
 

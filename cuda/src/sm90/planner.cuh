@@ -6,21 +6,32 @@
 
 namespace tilewise::cuda::sm90 {
 
-// The query in a row of the tile.
-template <class S>
-TILEWISE_DEVICE int query_in(const Tile& tile, int row) {
-  return S::kListed ? tile.cut.query_of(row) : row;
+// The union of two spans if that is one, and otherwise the longer.
+TILEWISE_DEVICE Span longest_in(Span a, Span b) {
+  if (max(a.begin, b.begin) <= min(a.end, b.end)) return a.hull(b);
+  return a.end - a.begin >= b.end - b.begin ? a : b;
+}
+
+// What all the ranges together show to the tile of queries that holds this one.
+TILEWISE_DEVICE RangeBounds join_ranges(const Params& params, const Tile& tile, int query) {
+  const RangeBounds* bounds = params.ranges.bounds_of(params.problem, tile.batch, tile.q_begin, query);
+  RangeBounds keys{Span::none(), Span::none()};
+#pragma unroll 1
+  for (int r = 0; r < params.problem.range_count; ++r) {
+    keys = {keys.any.hull(bounds[r].any), longest_in(keys.all, bounds[r].all)};
+  }
+  return keys;
 }
 
 template <class S>
-TILEWISE_DEVICE Part plan_part(const Tile& tile, int row, int first_key) {
+TILEWISE_DEVICE Part plan_part(const Params& params, const Tile& tile, int row, int first_key) {
   const Band& band = tile.band;
   const int first = query_in<S>(tile, row), last = min(query_in<S>(tile, row + kGroupRows), band.queries) - 1;
-  const int begin = band.first_key(first), end = band.end_key(last);
-  const bool sees_keys = row >= 0 && first <= last && begin < end;
-  return {
-      row,  first_key, begin - S::kKeys + 1, sees_keys ? end : 0, band.first_key(last), band.end_key(first) - S::kKeys,
-      false};
+  const bool has_queries = row >= 0 && first <= last;
+  RangeBounds keys{{band.first_key(first), band.end_key(last)}, {band.first_key(last), band.end_key(first)}};
+  if (params.problem.range_count && has_queries) keys = join_ranges(params, tile, first);
+  const int end_key = has_queries && !keys.any.is_empty() ? keys.any.end : 0;
+  return {row, first_key, keys.any.begin - S::kKeys + 1, end_key, keys.all.begin, keys.all.end - S::kKeys, false};
 }
 
 TILEWISE_DEVICE Destination plan_destination(const Problem& p, const Tile& tile, int row) {
@@ -44,6 +55,7 @@ class Planner {
       const int slot = publish(tile);
       plan_parts(shared_.tiles[slot], slot);
       load_queries(shared_.tiles[slot]);
+      if (params_.problem.range_count) prefetch_ranges(shared_.tiles[slot]);
       shared_.tile_wanted.wait_or_trap(parity);
     }
     tile.batch = -1;
@@ -75,7 +87,7 @@ class Planner {
     const int first_key = KeyWalk<S>(params_, tile).next();
     if (const int group = lane_index(); group < S::kGroups) {
       const int row = tile.row + group * kGroupRows;
-      shared_.parts[slot][group] = plan_part<S>(tile, row, first_key);
+      shared_.parts[slot][group] = plan_part<S>(params_, tile, row, first_key);
       shared_.destinations[slot][group] = plan_destination(params_.problem, tile, row);
       if constexpr (!std::is_empty_v<typename S::Note>) shared_.notes[slot][group] = S::Note::of(params_.problem, tile);
     }
@@ -110,6 +122,13 @@ class Planner {
       announce(group, full);
     }
     q_.advance();
+  }
+
+  TILEWISE_DEVICE void prefetch_ranges(const Tile& tile) const {
+    const int first = uniform(query_in<S>(tile, max(tile.row, 0)) / RangeTable::kSide);
+    const int end =
+        uniform(ceil_div(min(query_in<S>(tile, tile.row + S::kRows), tile.band.queries), RangeTable::kSide));
+    params_.ranges.prefetch(params_.problem, params_.ranges.query_tile(tile.batch, tile.q_begin) + first, end - first);
   }
 
   // While the tile before holds on to the buffer, the queries can at least come as far as L2.

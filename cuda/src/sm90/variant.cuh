@@ -10,7 +10,7 @@ namespace tilewise::cuda::sm90 {
 struct Variant {
   int width, rows, keys;
   Scores scores;
-  bool is_listed;
+  bool is_listed, drops;
   float speed;  // rough TFLOP/s on long sequences, only for choosing between variants
   void (*kernel)(Params);
   int threads, resident, shared_bytes;  // `resident` blocks share a multiprocessor

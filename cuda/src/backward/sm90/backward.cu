@@ -13,6 +13,10 @@ namespace {
 using namespace gradient;
 using namespace gradient::hopper;
 
+int knob(const char* name, int x) {
+  const char* s = getenv(name);
+  return s ? atoi(s) : x;
+}  // TEMPORARY
 constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
 constexpr int64_t kRoundBytes = 16 << 20;  // of L2, for what the heads of one round stream
 
@@ -87,6 +91,7 @@ int sum_columns(const Problem& p) {
 // heads at once. The sums of dQ then stay in L2 only if those heads are few.
 int64_t most_heads(const Problem& p) {
   const bool drifts = is_triangular(p) && p.nq > 4 * kOwn * (p.cu_seqlens_q ? p.batch : 1);
+  if (knob("TW_WHOLE", 0)) return p.group;  // TEMPORARY
   return drifts && sum_columns(p) > 0 ? 256 / sum_columns(p) : p.group;
 }
 
@@ -97,6 +102,7 @@ struct Workspace {
   BiasGradient dbias;
   Sums sums;
   char* classes;
+  RangeTable ranges;
 
   Workspace(const Problem& p, void* memory)
       : scratch(memory),
@@ -105,7 +111,8 @@ struct Workspace {
         dbias(p, scratch),
         sums{sum_columns(p), scratch.take<float>(terms.size(p) * sum_columns(p)),
              scratch.take<unsigned>(Sums::kCounters)},
-        classes(scratch.take<char>(TileClasses::bytes(p))) {}
+        classes(scratch.take<char>(TileClasses::bytes(p))),
+        ranges(p, scratch) {}
 };
 
 Maps side_maps(const Problem& p, bool keys, int box_rows) {
@@ -140,7 +147,11 @@ Order order_for(const Problem& p, const Device& device) {
   const int64_t streamed_bytes = streamed_rows * S::kColumns * (S::kFused ? 8 : 4);
   const int64_t per_round = clamp<int64_t>(kRoundBytes / streamed_bytes, 1, heads);
   // The heaviest tile has twice the mean, so two tiles for each block can balance it.
-  const int64_t last = p.right < kFar ? ceil_div(2 * int64_t{device.multiprocessors}, tiles_per_head) : 1;
+  const auto heads_for = [&](int64_t tiles) { return ceil_div(tiles * device.multiprocessors, tiles_per_head); };
+  // Under key_ranges it may have many times the mean, and stand anywhere.
+  const int64_t last = p.range_count    ? std::max<int64_t>(heads_for(knob("TW_LAST", 8)), knob("TW_LAST", 8))
+                       : p.right < kFar ? heads_for(2)
+                                        : 1;
   const int64_t last_round = std::max<int64_t>(heads - last, 0) / per_round * per_round;
   return {unsigned(tiles_per_head), unsigned(heads), unsigned(per_round), unsigned(last_round)};
 }
@@ -160,6 +171,7 @@ void run_tiles(const Problem& whole, const Workspace& workspace, Gradients wante
                             S::kExtras ? prepare_dense(p, workspace, S::kStream, stream) : Dense{},
                             p,
                             workspace.terms,
+                            workspace.ranges,
                             workspace.sums.rows,
                             workspace.sums.counters + wanted,
                             order_for<S>(p, device),
@@ -172,8 +184,12 @@ void run_tiles(const Problem& whole, const Workspace& workspace, Gradients wante
 template <class T, int kWidth>
 void run_fused(const Problem& p, const Workspace& workspace, cudaStream_t stream) {
   using S = Shape<T, kWidth, kDqDkDv>;
-  if (p.mask || p.bias || has_one_key_tile(p)) {
-    run_tiles<Shape<T, kWidth, kDqDkDv, true>>(p, workspace, kDqDkDv, stream);
+  if (p.dropout.active) {
+    if constexpr (kWidth % kPanelColumns == 0) {
+      run_tiles<Shape<T, kWidth, kDqDkDv, Kind::kDropout>>(p, workspace, kDqDkDv, stream);
+    }
+  } else if (p.mask || p.bias || has_one_key_tile(p)) {
+    run_tiles<Shape<T, kWidth, kDqDkDv, Kind::kExtras>>(p, workspace, kDqDkDv, stream);
   } else {
     run_tiles<S>(p, workspace, kDqDkDv, stream);
   }
@@ -187,7 +203,7 @@ void run_kernels(const Problem& p, const Workspace& workspace, cudaStream_t stre
   if (is_fused(p)) {
     const int width = std::max(p.d, p.dv);
     if (width <= 64) return run_fused<T, 64>(p, workspace, stream);
-    if (width <= 96) return run_fused<T, 96>(p, workspace, stream);
+    if (width <= 96 && !p.dropout.active) return run_fused<T, 96>(p, workspace, stream);
     return run_fused<T, 128>(p, workspace, stream);
   }
   with_width(p, [&](auto width) {
@@ -200,8 +216,9 @@ void run_kernels(const Problem& p, const Workspace& workspace, cudaStream_t stre
 }  // namespace
 
 const char* obstacle(const Problem& p) {
-  if ((p.mask || p.bias) && !is_fused(p)) {
-    return "its backward pass takes a mask or bias only with head sizes up to 128, and not with deterministic";
+  if ((p.mask || p.bias || p.dropout.active) && !is_fused(p)) {
+    return "its backward pass takes a mask, a bias or dropout only with head sizes up to 128, and not with "
+           "deterministic";
   }
   if (p.block_mask && (p.block_rows % 128 != 0 || p.block_keys % 128 != 0)) {
     return "its backward pass takes block_mask only with block sizes that are multiples of 128";
@@ -213,6 +230,7 @@ size_t workspace_size(const Problem& problem) { return Workspace(problem, nullpt
 
 void backward(const Problem& given, void* memory, cudaStream_t stream) {
   const Workspace workspace(given, memory);
+  workspace.ranges.fill(given, stream);
   const Problem problem = prepare_rows(given, workspace.terms, workspace.sums, stream);
   if (problem.arithmetic == TILEWISE_FLOAT16) {
     run_kernels<Half>(problem, workspace, stream);

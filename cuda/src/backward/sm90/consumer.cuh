@@ -30,7 +30,7 @@ class Consumer {
       if (uniform(shared_.work.has_steps)) sweep();
       const Work work = shared_.work;
       shared_.own_ring.release(own);
-      if constexpr (S::kSecond) store(second_gradient_, 1, work, p_.dv_out, p_.dv);
+      if constexpr (S::kSecond) store(second_gradient_, S::kDrops ? p_.dropout.gain : 1, work, p_.dv_out, p_.dv);
       if constexpr (S::kFirst) store(first_gradient_, p_.scale, work, S::kKeysOwn ? p_.dk : p_.dq, p_.d);
       __syncwarp();  // see in_one_lane
     }
@@ -55,6 +55,8 @@ class Consumer {
   float first_gradient_[S::kColumns / 2], second_gradient_[S::kColumns / 2];
   float own_lse_[2], own_minus_delta_[2];  // when the own rows are queries
   bool own_coarse_;
+  VisibleBits visible_;  // at the edge of a range
+  uint32_t kept_[2];     // a bit for each weight that dropout keeps
 
   TILEWISE_DEVICE bool writes_dq() const { return S::kExtras && a_.reach.every_query; }
   TILEWISE_DEVICE int group() const { return warp_ / 4; }
@@ -132,7 +134,10 @@ class Consumer {
       multiply<T, S::kColumns>(dp, own_rows(1), stream_second<Sum::kOverColumns>(), false);
       mma_commit();
     }
-    const bool at_edge = has_any(kAtEdge);
+    const bool at_edge = has_any(kAtEdge | kAtRangeEdge);
+    visible_ = {};
+    if (has_any(kAtRangeEdge)) visible_ = a_.ranges.visible<kSize>(p_, shared_.work.range_tile, place());
+    if constexpr (S::kDrops) draw();
 
     if (has_coarse() || (S::kExtras && has_any(kMaskHides | kBiasAdds)) || p_.softcap != 0 || p_.alibi_slopes) {
       weigh_changed(s, dp, at_edge);
@@ -154,6 +159,22 @@ class Consumer {
     return Place<S::kKeysOwn>::in_warp(S::kKeysOwn ? streamed : own, S::kKeysOwn ? own : streamed);
   }
 
+  TILEWISE_DEVICE void draw() {
+    kept_[0] = kept_[1] = 0;
+    for_each_transposed_draw<kSize>(step().dropout, place(), p_.dropout.threshold, [&](int i, bool is_kept) {
+      if (is_kept) kept_[i / 32] |= 1u << i % 32;
+    });
+    pin(kept_);
+  }
+
+  TILEWISE_DEVICE bool is_kept(int i) const { return !S::kDrops || kept_[i / 32] >> i % 32 & 1; }
+
+  // dP - delta of element i, where dP has gone back through dropout.
+  TILEWISE_DEVICE float centred(int i, float dp, float minus_delta) const {
+    if constexpr (!S::kDrops) return dp + minus_delta;
+    return is_kept(i) ? fmaf(dp, p_.dropout.gain, minus_delta) : minus_delta;
+  }
+
   TILEWISE_DEVICE void finish_dp(float (&dp)[kSize]) {
     mma_wait<0>();
     if constexpr (S::kFirst) pin(dp);
@@ -163,7 +184,9 @@ class Consumer {
   // Turns scores into weights. `factor` takes them to base 2, in which lse is held.
   TILEWISE_DEVICE void weigh(float (&s)[kSize], float factor, bool at_edge) const {
     for_each_term(shared_.lse, own_lse_, [&](int i, float lse) { s[i] = weight_from_log2(fmaf(s[i], factor, -lse)); });
-    if (at_edge) Band(shared_.work.band).hide(s, place(), 0);
+    if (!at_edge) return;
+    if (has_any(kAtEdge)) Band(shared_.work.band).hide(s, place(), 0);
+    if (has_any(kAtRangeEdge)) visible_.hide<S::kKeysOwn>(s, 0);
   }
 
   // Multiplies the scores by `factor`, and applies the staged tile to them.
@@ -193,14 +216,18 @@ class Consumer {
         TILEWISE_UNROLL
         for (int i = 0; i < kSize; ++i) dp[i] = s[i] == 0 ? 0 : dp[i];
       }
-      for_each_term(shared_.minus_delta, own_minus_delta_, [&](int i, float x) { dp[i] = s[i] * (dp[i] + x); });
+      for_each_term(shared_.minus_delta, own_minus_delta_, [&](int i, float x) {
+        dp[i] = s[i] * centred(i, dp[i], x);
+        if (!is_kept(i)) s[i] = 0;
+      });
     }
   }
 
   // With every option. The slope of the softcap goes straight into dP, because no registers are left to keep it.
   TILEWISE_DEVICE void weigh_changed(float (&s)[kSize], float (&dp)[kSize], bool at_edge) {
     finish_dp(dp), pin(s);
-    for_each_term(shared_.minus_delta, own_minus_delta_, [&](int i, float x) { dp[i] = S::kFirst ? dp[i] + x : 0; });
+    for_each_term(shared_.minus_delta, own_minus_delta_,
+                  [&](int i, float x) { dp[i] = S::kFirst ? centred(i, dp[i], x) : 0; });
     scale_and_cap<T>(s, p_);
     const float per_cap = inverse_cap(p_);
     TILEWISE_UNROLL
@@ -214,7 +241,10 @@ class Consumer {
     if (has_coarse()) subtract_peaks<S::kKeysOwn>(s, a_.terms.peak + terms_index());
     weigh(s, kLog2e, at_edge);
     TILEWISE_UNROLL
-    for (int i = 0; i < kSize; ++i) dp[i] = s[i] == 0 ? 0 : s[i] * dp[i];
+    for (int i = 0; i < kSize; ++i) {
+      dp[i] = s[i] == 0 ? 0 : s[i] * dp[i];
+      if (!is_kept(i)) s[i] = 0;
+    }
   }
 
   TILEWISE_DEVICE void start_second_gradient(uint32_t (&weights)[kSize / 2]) {

@@ -5,6 +5,8 @@
 #pragma once
 
 #include "backward/rows.cuh"
+#include "common/dropout.cuh"
+#include "common/range_table.cuh"
 #include "common/tile_classes.cuh"
 #include "common/wgmma_sm90.cuh"
 
@@ -18,13 +20,19 @@ constexpr int kOwn = 64 * kConsumers;
 // If the own tile holds all the keys there is nothing to add, and the warp writes its share to dq.
 constexpr int kShareFloats = 16 * 64;
 
-// With extras, the fused kernel takes `mask` and `bias`, and can write dq itself. The plain one is a little faster.
-template <class Element, int kWidth, Gradients kWanted, bool kWithExtras = false>
+// What the fused kernel can do. Each kind includes those before it, and is slower.
+enum class Kind {
+  kPlain,
+  kExtras,  // takes `mask` and `bias`, and can write dq itself
+  kDropout,
+};
+
+template <class Element, int kWidth, Gradients kWanted, Kind kKind = Kind::kPlain>
 struct Shape : Roles<kWanted> {
   using T = Element;
   using Roles<kWanted>::kKeysOwn, Roles<kWanted>::kFirst;
   static constexpr int kColumns = kWidth, kPanels = ceil_div(kWidth, kPanelColumns);
-  static constexpr bool kFused = kWanted == kDqDkDv, kExtras = kWithExtras;
+  static constexpr bool kFused = kWanted == kDqDkDv, kExtras = kKind >= Kind::kExtras, kDrops = kKind == Kind::kDropout;
   // As many streamed rows as the registers have room for, and as many stages as shared memory has.
   static constexpr int kStream = kWidth == 64 || (kWidth == 128 && !kKeysOwn) ? 128 : 64;
   static constexpr int kFirstStages = kFused && !(kExtras && kPanels == 1) ? 3 : 2;
@@ -58,6 +66,7 @@ struct Arguments {
   Dense dense;
   Problem problem;
   RowTerms terms;
+  RangeTable ranges;
   float* dq_sums;     // for the fused kernel, otherwise
   unsigned* counter;  // hands out own tiles, and starts at 0
   Order order;
@@ -69,6 +78,7 @@ struct Arguments {
 struct Work {
   Band band;
   int batch, head;
+  int range_tile;         // the sequence's first in the RangeTable
   int position, row;      // of its first row: in the sequence, and in the tensor
   int rows, stored_rows;  // no stored rows means no more work
   bool has_steps;
@@ -79,8 +89,9 @@ struct Work {
 // What a consumer must do in a step, apart from the options that apply everywhere. kMaskHides and kBiasAdds are among
 // these, and tell it to read that tensor from global memory.
 enum Duty : unsigned {
-  kAtEdge = 16,  // hide some pairs
-  kStaged = 32,  // apply the staged tile
+  kAtEdge = 16,       // hide the pairs outside the band
+  kStaged = 32,       // apply the staged tile
+  kAtRangeEdge = 64,  // hide those outside the band or key_ranges
 };
 
 // A streamed tile.
@@ -89,6 +100,7 @@ struct Step {
   int row_tile;  // which tile of RowTerms it is, if its rows are queries
   uint8_t duties[kConsumers];
   bool last;
+  DropoutHead dropout;
 };
 
 template <int kRows, int kPanels>

@@ -18,6 +18,7 @@ class Producer {
     for (unsigned index = blockIdx.x; index < a_.order.tiles_per_head * a_.order.heads; index = next_index()) {
       Tiles walk = walk_number(index);
       if (uniform(walk.stored_rows) == 0) continue;
+      if (p_.range_count) narrow_to_ranges(walk);
       const bool has_steps = uniform(seek(walk));
       if (has_steps) prefetch_own(walk);
       // The first step can be loaded while the consumers still use the own tile before this one.
@@ -38,7 +39,7 @@ class Producer {
   Cursor<S::kFirstStages> first_;
   Cursor<S::kSecondStages> second_;
   Cursor<1> staged_[kConsumers];
-  unsigned classes_ = 0;  // of the tile that `seek` found: a byte for each consumer
+  unsigned classes_ = 0;  // of the tile that `seek` found: for each consumer a byte of facts, with kAtRangeEdge
 
   TILEWISE_DEVICE unsigned next_index() const {
     unsigned drawn = 0;
@@ -62,8 +63,32 @@ class Producer {
       while (!walk.seek(p_)) {
         if (!walk.next_head(p_)) return false;
       }
-    } while (S::kExtras && skip_hidden(walk));
+    } while ((S::kExtras && skip_hidden(walk)) || (p_.range_count && skip_unseen(walk)));
     return true;
+  }
+
+  TILEWISE_DEVICE void narrow_to_ranges(Tiles& walk) const {
+    if (a_.reach.every_query) return;
+    const Span own{walk.own_position(), walk.own_position() + kOwn};
+    const Span seen = S::kKeysOwn ? a_.ranges.queries_of(p_, walk.batch, walk.k_begin, walk.band, own)
+                                  : a_.ranges.keys_of(p_, walk.batch, walk.q_begin, walk.band, own);
+    __syncwarp();
+    walk.confine({uniform(seen.begin), uniform(seen.end)});
+  }
+
+  // Moves past the tiles that key_ranges hides. Two lanes look at each, one for each consumer. False if there are none.
+  TILEWISE_DEVICE bool skip_unseen(Tiles& walk) {
+    const int own = walk.own_position() + lane_index() % 2 * 64,
+              streamed = walk.position() + lane_index() / 2 * S::kStream;
+    const Span of_own{own, own + 64}, of_stream{streamed, streamed + S::kStream};
+    const auto sight = a_.ranges.at(p_, walk.batch, walk.q_begin, walk.band, S::kKeysOwn ? of_stream : of_own,
+                                    S::kKeysOwn ? of_own : of_stream);
+    __syncwarp();
+    const int hidden = __clz(__brev(__ballot_sync(kWholeWarp, sight.some || a_.reach.every_query))) / 2;
+    const unsigned mixed = __ballot_sync(kWholeWarp, !sight.all);
+    classes_ = (S::kExtras ? classes_ : 0) | (mixed & 1 ? kAtRangeEdge : 0) | (mixed & 2 ? kAtRangeEdge << 8 : 0);
+    walk.advance(hidden);
+    return hidden > 0;
   }
 
   // Moves past the tiles in which `mask` and `bias` leave no weight. Each lane looks at one. False if there are none.
@@ -123,6 +148,7 @@ class Producer {
       shared_.work = {walk.band,
                       walk.batch,
                       walk.own_head,
+                      a_.ranges.query_tile(walk.batch, walk.q_begin),
                       walk.own_position(),
                       at.row,
                       walk.own_rows(),
@@ -142,6 +168,8 @@ class Producer {
               walk.head,
               static_cast<int>(terms_index(walk) / S::kStream),
               {duties(walk, 0), duties(walk, 1)}};
+    if constexpr (S::kDrops) step.dropout = DropoutHead::of(p_.dropout, walk.batch, walk.head);
+    if ((step.duties[0] | step.duties[1]) & kAtRangeEdge) prefetch_ranges(walk);
     walk.advance();
     step.last = !uniform(seek(walk));
 
@@ -174,6 +202,11 @@ class Producer {
     return !step.last;
   }
 
+  TILEWISE_DEVICE void prefetch_ranges(const Tiles& walk) const {
+    const int tile = a_.ranges.query_tile(walk.batch, walk.q_begin) + unsigned(walk.query) / RangeTable::kSide;
+    a_.ranges.prefetch(p_, tile, (S::kKeysOwn ? S::kStream : kOwn) / RangeTable::kSide);
+  }
+
   TILEWISE_DEVICE void load_staged(int consumer, Corner at) {
     if (a_.dense.staged == kMaskHides) at.column /= 2;  // the map takes two bytes for an element
     Barrier& full = shared_.staged_ring[consumer].acquire(staged_[consumer]);
@@ -185,7 +218,10 @@ class Producer {
   }
 
   TILEWISE_DEVICE uint8_t duties(const Tiles& walk, int consumer) const {
-    const unsigned edge = at_edge(walk, consumer) ? kAtEdge : 0;
+    // The ranges have been cut to the band, but do not hide the queries past the end.
+    const unsigned of_ranges = classes_ >> 8 * consumer & kAtRangeEdge;
+    const bool tests_band = of_ranges ? S::kKeysOwn && walk.stream_rows() < S::kStream : at_edge(walk, consumer);
+    const unsigned edge = of_ranges | (tests_band ? kAtEdge : 0);
     if (!S::kExtras) return edge;
     const unsigned reads = classes_ >> 8 * consumer & (kMaskHides | kBiasAdds);
     return edge | (reads & ~a_.dense.staged) | (reads & a_.dense.staged ? kStaged : 0);
