@@ -285,7 +285,9 @@ def assert_explains(weights, out, q, k, v):
     """The signs of one sequence's weights give its mask, and with that mask plain attention gives the same."""
     nq, nk = len(q), len(k)
     scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(2, 1)) / 4
-    plain = scores.masked_fill(~torch.ones(nq, nk, dtype=torch.bool).tril(nk - nq), -torch.inf).softmax(-1)
+    plain = scores.masked_fill(
+        ~torch.ones(nq, nk, dtype=torch.bool, device=q.device).tril(nk - nq), -torch.inf
+    ).softmax(-1)
     torch.testing.assert_close(weights.abs(), torch.nn.functional.pad(plain, (0, 256 - nk, 0, 128 - nq)))
     kept = weights[:, :nq, :nk] >= 0
     assert 0.6 < kept[plain > 0].float().mean() < 0.9
@@ -296,17 +298,17 @@ def assert_explains(weights, out, q, k, v):
 
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("packed", [False, True])
-def test_dropout_and_its_returned_weights(packed, deterministic):
+def test_dropout_and_its_returned_weights(device, packed, deterministic):
     options = {"dropout_p": 0.25, "causal": True, "deterministic": deterministic, "return_attn_probs": True}
     torch.manual_seed(0)
     if packed:
-        inputs = q, k, v = random("cpu", (20, 4, 16), (170, 2, 16), (170, 2, 16))
+        inputs = q, k, v = random(device, (20, 4, 16), (170, 2, 16), (170, 2, 16))
         out, _, weights = fa.flash_attn_varlen_func(
-            *inputs, ints("cpu", [1, 10, 17]), ints("cpu", [2, 142, 165]), 9, 140, **options
+            *inputs, ints(device, [1, 10, 17]), ints(device, [2, 142, 165]), 9, 140, **options
         )
         parts = (slice(1, 10), slice(2, 142)), (slice(10, 17), slice(142, 165))
     else:
-        inputs = q, k, v = random("cpu", (2, 9, 4, 16), (2, 140, 2, 16), (2, 140, 2, 16))
+        inputs = q, k, v = random(device, (2, 9, 4, 16), (2, 140, 2, 16), (2, 140, 2, 16))
         out, _, weights = fa.flash_attn_func(*inputs, **options)
         parts = (0, 0), (1, 1)
     assert weights.shape == (2, 4, 128, 256) and not weights.requires_grad

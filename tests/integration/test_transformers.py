@@ -91,26 +91,27 @@ OTHER_KINDS = {
 
 @pytest.mark.parametrize("padding", ["none", "right"])
 @pytest.mark.parametrize("name", OTHER_KINDS)
-def test_other_kinds_of_model_match_eager(name, padding):
-    inputs, results = batch(padding, "cpu"), []
+def test_other_kinds_of_model_match_eager(device, name, padding):
+    inputs, results = batch(padding, device), []
     for implementation in ("tilewise", "eager"):
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(name, **OTHER_KINDS[name])
-        model = transformers.AutoModel.from_config(config, attn_implementation=implementation).eval()
+        model = transformers.AutoModel.from_config(config, attn_implementation=implementation).to(device).eval()
         targets = {"decoder_input_ids": inputs["input_ids"][:, :5]} if config.is_encoder_decoder else {}
         results.append(model(**inputs, **targets).last_hidden_state)
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
 
 
-def test_packed_positions_and_beam_search_match_eager():
-    model, inputs = tiny_model("llama", "cpu").eval(), batch("left", "cpu")
-    packed = {"input_ids": inputs["input_ids"], "position_ids": torch.arange(11).expand(2, -1) % 4, "use_cache": False}
+def test_packed_positions_and_beam_search_match_eager(device):
+    model, inputs = tiny_model("llama", device).eval(), batch("left", device)
+    positions = torch.arange(11, device=device).expand(2, -1) % 4
+    packed = {"input_ids": inputs["input_ids"], "position_ids": positions, "use_cache": False}
     torch.testing.assert_close(*with_each(model, "eager", lambda: model(**packed).logits), atol=1e-4, rtol=1e-3)
     assert torch.equal(*with_each(model, "eager", lambda: model.generate(**inputs, num_beams=3, max_new_tokens=5)))
 
 
-def test_a_model_compiles_into_one_graph():
-    model, inputs = tiny_model("llama", "cpu").eval(), batch("left", "cpu") | {"use_cache": False}
+def test_a_model_compiles_into_one_graph(device):
+    model, inputs = tiny_model("llama", device).eval(), batch("left", device) | {"use_cache": False}
     assert torch.equal(torch.compile(model, fullgraph=True, backend="eager")(**inputs).logits, model(**inputs).logits)
 
 
@@ -156,20 +157,20 @@ def test_gemma4_with_shared_layers_generates_from_a_static_cache(padding):
 
 
 @TINY_GEMMA4
-def test_gemma4_with_heads_of_the_default_size_matches_eager_with_gradients():
+def test_gemma4_with_heads_of_the_default_size_matches_eager_with_gradients(device):
     settings = {name: value for name, value in GEMMA4.items() if "head_dim" not in name} | {"initializer_range": 0.05}
-    model, inputs = from_config("gemma4_text", settings).train(), batch("left", "cpu")
+    model, inputs = from_config("gemma4_text", settings).to(device).train(), batch("left", device)
     assert {layer.self_attn.head_dim for layer in model.model.layers} == {256, 512}
     torch.testing.assert_close(*with_each(model, "eager", lambda: training_step(model, inputs)), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v32", "glm_moe_dsa"])
-def test_latent_and_sparse_models_match_eager(name, calls):
+def test_latent_and_sparse_models_match_eager(device, name, calls):
     if name not in transformers.CONFIG_MAPPING:
         pytest.skip("an older Transformers")
-    config, inputs = next(tiny_models.tiny_configs(name))(), batch("left", "cpu")
+    config, inputs = next(tiny_models.tiny_configs(name))(), batch("left", device)
     config.num_key_value_heads = config.num_attention_heads
-    model = tiny_models.build(tiny_models.model_class(name), config, "tilewise")
+    model = tiny_models.build(tiny_models.model_class(name), config, "tilewise").to(device)
     assert_matches_eager(model, lambda: model(**inputs).logits)
     assert_matches_eager(model, lambda: model.generate(**inputs, **STATIC | {"cache_implementation": None}).logits)
     assert calls and all(name == "deepseek_v3" or call["key_indices"].shape[-1] == 4 for call in calls)
@@ -224,12 +225,12 @@ def test_indices_that_repeat_the_mask_change_nothing_on_a_padded_row():
 
 @pytest.mark.parametrize("use_cache", [False, True])
 @pytest.mark.parametrize("positions", [False, True])
-def test_packed_sequences_do_not_see_each_other(use_cache, positions):
-    model, ids = tiny_model("llama", "cpu").eval(), batch("none", "cpu")["input_ids"][:1]
-    starts = torch.tensor([0, 4, 4, 11], dtype=torch.int32)
+def test_packed_sequences_do_not_see_each_other(device, use_cache, positions):
+    model, ids = tiny_model("llama", device).eval(), batch("none", device)["input_ids"][:1]
+    starts = torch.tensor([0, 4, 4, 11], dtype=torch.int32, device=device)
     packed = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": 7, "max_length_k": 7}
     if positions:  # Rotary positions are relative, so they may also run on.
-        packed["position_ids"] = torch.cat([torch.arange(4), torch.arange(7)])[None]
+        packed["position_ids"] = torch.cat([torch.arange(4), torch.arange(7)])[None].to(device)
     got = model(ids, use_cache=use_cache, **packed).logits
     model.set_attn_implementation("eager")
     want = torch.cat([model(part).logits for part in ids.split([4, 7], 1)], 1)
@@ -303,17 +304,17 @@ def test_a_model_that_reads_or_edits_its_mask_gets_that_of_eager(mode):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_a_padded_batch_in_bfloat16_stays_near_float32(autocast):
-    model, inputs = tiny_model("mistral", "cpu", initializer_range=0.1).eval(), batch("left", "cpu")
+def test_a_padded_batch_in_bfloat16_stays_near_float32(device, autocast):
+    model, inputs = tiny_model("mistral", device, initializer_range=0.1).eval(), batch("left", device)
     want = model(**inputs).logits
-    with torch.autocast("cpu", enabled=autocast):
+    with torch.autocast(device, enabled=autocast):
         got = (model if autocast else model.bfloat16())(**inputs).logits
     torch.testing.assert_close(got.float(), want, atol=0.06, rtol=0)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing_matches_eager(reentrant):
-    model, inputs = tiny_model("mistral", "cpu").train(), batch("none", "cpu")
+def test_gradient_checkpointing_matches_eager(device, reentrant):
+    model, inputs = tiny_model("mistral", device).train(), batch("none", device)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
 
     def gradients():
@@ -346,11 +347,11 @@ def test_a_keyword_that_changes_the_answer_is_not_ignored(keyword):
         transformers.AttentionInterface()["tilewise"](None, x, x, x, None, **{keyword: x})
 
 
-def test_bert_trains_with_its_default_dropout(calls):
+def test_bert_trains_with_its_default_dropout(device, calls):
     torch.manual_seed(0)
     config = transformers.BertConfig(**SMALL)
-    model = transformers.AutoModelForMaskedLM.from_config(config, attn_implementation="tilewise").train()
-    inputs, optimiser, losses = batch("right", "cpu"), torch.optim.Adam(model.parameters(), 0.01), []
+    model = transformers.AutoModelForMaskedLM.from_config(config, attn_implementation="tilewise").to(device).train()
+    inputs, optimiser, losses = batch("right", device), torch.optim.Adam(model.parameters(), 0.01), []
     for _ in range(20):
         optimiser.zero_grad()
         losses.append(model(**inputs, labels=inputs["input_ids"]).loss)
@@ -361,9 +362,9 @@ def test_bert_trains_with_its_default_dropout(calls):
     assert "dropout" not in calls[-1]
 
 
-def test_dropout_has_the_mean_and_the_spread_of_eagers():
-    model = tiny_model("llama", "cpu", attention_dropout=0.3, num_hidden_layers=1).train()
-    ids, seen = batch("none", "cpu")["input_ids"][:1].expand(2000, -1), []
+def test_dropout_has_the_mean_and_the_spread_of_eagers(device):
+    model = tiny_model("llama", device, attention_dropout=0.3, num_hidden_layers=1).train()
+    ids, seen = batch("none", device)["input_ids"][:1].expand(2000, -1), []
     model.model.layers[0].self_attn.register_forward_hook(lambda _, __, out: seen.append(torch.std_mean(out[0], 0)))
     with torch.no_grad():
         with_each(model, "eager", lambda: model(ids))
@@ -407,8 +408,8 @@ def test_a_step_on_a_static_cache_replays_as_a_cuda_graph_would(queries, monkeyp
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt_oss"])
-def test_generate_batch_gives_the_tokens_of_eager(name, calls):
-    model, ids = tiny_model(name, "cpu").eval(), batch("none", "cpu")["input_ids"][0]
+def test_generate_batch_gives_the_tokens_of_eager(device, name, calls):
+    model, ids = tiny_model(name, device).eval(), batch("none", device)["input_ids"][0]
     prompts = [ids[:length].tolist() for length in (11, 2, 7)]
     settings = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1, pad_token_id=0)
     sizes = transformers.ContinuousBatchingConfig(page_size=4, num_blocks=32, max_batch_tokens=8)
@@ -416,7 +417,7 @@ def test_generate_batch_gives_the_tokens_of_eager(name, calls):
     assert "kv_lens" in calls[-1] and not any(call.keys() & {"mask", "bias"} for call in calls)
     assert model.config._attn_implementation == "tilewise"
     model.set_attn_implementation("eager")
-    want = [model.generate(torch.tensor([x]), max_new_tokens=6, do_sample=False)[0, len(x) :].tolist() for x in prompts]
+    want = [model.generate(ids[None, : len(x)], max_new_tokens=6, do_sample=False)[0, -6:].tolist() for x in prompts]
     assert [result.generated_tokens for result in results.values()] == want
 
 

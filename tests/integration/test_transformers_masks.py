@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves  # noqa: E402
 from transformers import masking_utils  # noqa: E402
 
 import tilewise.transformers  # noqa: E402, F401
-from tilewise.transformers import forward, masks, visibility  # noqa: E402
+from tilewise.transformers import forward, masks  # noqa: E402
 
 KINDS = {
     "causal": masking_utils.create_causal_mask,
@@ -71,19 +71,11 @@ class Watch(TorchDispatchMode):
         return result
 
 
-@pytest.fixture(params=["reading", "not reading", "masks only", "packing"])
+@pytest.fixture(params=["reading", "not reading"])
 def route(request, monkeypatch):
-    """As in an eager call; as while a CUDA graph is captured; and the two ways of a port without ranges."""
+    """As in an eager call, and as while a CUDA graph is captured."""
     if request.param == "not reading":
         monkeypatch.setattr(masks, "is_tracing", lambda _: True)
-    if request.param == "packing":
-        monkeypatch.setattr(visibility, "SHORTEST_MEAN", 1)
-    if request.param in ("masks only", "packing"):
-        monkeypatch.setattr(visibility, "MASKS_ONLY", ("cpu",))
-        run = forward.calls.forward
-        monkeypatch.setattr(
-            forward.calls, "forward", lambda x, given, *rest: "key_ranges" not in given and run(x, given, *rest)
-        )
 
 
 @pytest.mark.parametrize("batch", BATCHES)
@@ -113,8 +105,7 @@ def test_padding_costs_only_the_options_that_it_needs(batch, options):
 
 @pytest.mark.parametrize(("kind", "batch"), [("chunks", "plain"), ("causal", "packed"), ("window", "packed")])
 @pytest.mark.parametrize("given", [None, [0, 100, 400, 800]])
-def test_a_port_without_ranges_gets_packed_sequences_and_no_mask(kind, batch, given, monkeypatch):
-    monkeypatch.setattr(visibility, "MASKS_ONLY", ("cpu",))
+def test_given_sequences_combine_with_the_masks_own_and_form_no_mask(kind, batch, given, monkeypatch):
     described, inputs = description(batch, 400), [x.requires_grad_() for x in qkv(400)]
     if batch == "packed":
         described["position_ids"] = torch.arange(400) % torch.tensor([[150], [399]])

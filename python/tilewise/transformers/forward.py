@@ -13,7 +13,7 @@ from ..torch.layouts import TOKENS_FIRST
 from . import batching
 from .admission import running_models
 from .masks import visibility_of
-from .visibility import Visibility, as_the_port_takes_it, lacks_ranges
+from .visibility import Visibility
 
 _USE_EAGER = 'use attn_implementation="eager"'
 _INTEGERS = (torch.int32, torch.int64)
@@ -87,9 +87,6 @@ def attention_forward(
     if indices is not None:
         inputs = tensors | options | seen.options | {"position_bias": position_bias}
         seen = _among(seen, _with_heads(indices, batch, queries), inputs)
-    if seen.starts is not None and position_bias is None:
-        return _packed(tensors, seen.starts, options | seen.options), None
-    seen = as_the_port_takes_it(seen, keys, query.device)
 
     options |= seen.options
     if "key_ranges" in options:
@@ -102,15 +99,6 @@ def attention_forward(
     if seen.blind is not None and s_aux is None:
         out = _averaged_where(seen.blind, out, value)
     return out.contiguous(), None  # In that layout this copies nothing.
-
-
-def _packed(tensors: dict[str, Tensor], starts: Tensor, options: dict[str, Any]) -> Tensor:
-    """The rows of the batch as one run of packed sequences, which needs no ranges. Returns `[B, N, H, Dv]`."""
-    batch, _, length, _ = tensors["q"].shape
-    tokens = {name: x.transpose(1, 2).flatten(0, 1) for name, x in tensors.items()}
-    options = {name: x for name, x in options.items() if name not in ("key_ranges", "q_offset")}
-    out: Tensor = calls.forward(tokens | {"cu_seqlens_q": starts, "cu_seqlens_k": starts}, options, "auto", False)
-    return out.unflatten(0, (batch, length))
 
 
 def _averaged_where(blind: Tensor, out: Tensor, value: Tensor) -> Tensor:
@@ -166,7 +154,7 @@ def _among(seen: Visibility, indices: Tensor, inputs: dict[str, Any]) -> Visibil
     group = inputs["q"].shape[1] // chosen if chosen > 1 else 1
     if _gathers(indices, key) and not (torch.is_grad_enabled() and direct.requires_grad(inputs)):
         return seen.among(indices, key.shape[2], group)
-    return seen.among(indices.repeat_interleave(group, 1), key.shape[2]).with_mask_for("key_indices", key.shape[2])
+    return seen.among(indices.repeat_interleave(group, 1), key.shape[2]).with_indices_as_mask(key.shape[2])
 
 
 def _gathers(indices: Tensor, key: Tensor) -> bool:
@@ -176,13 +164,16 @@ def _gathers(indices: Tensor, key: Tensor) -> bool:
     """
     _, heads, queries, chosen = indices.shape
     pays = queries < 64 or 8 * chosen <= key.shape[2]
-    return pays and heads in (1, key.shape[1]) and not lacks_ranges(key.device)
+    return pays and heads in (1, key.shape[1])
 
 
 def _own_sequence(
     starts: Tensor | None, key_starts: Tensor | None, query: Tensor, key: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The checked `starts`, which count through the rows, and for each query the number of the next among them."""
+    """The checked `starts`, which count through the rows, and for each query the number of the next among them.
+
+    Every layer comes here, so `starts` on a GPU are checked there, and the host does not wait.
+    """
     batch, length = query.shape[0], query.shape[2]
     problem = (
         "cu_seq_lens_q and cu_seq_lens_k must be the same integers, rising from 0 to the number of tokens in the "
@@ -190,15 +181,17 @@ def _own_sequence(
     )
     if starts is None or key_starts is None or key.shape[2] != length:
         raise ValueError(problem)
-    starts, key_starts = (torch.as_tensor(x, device=query.device) for x in (starts, key_starts))
+    starts = torch.as_tensor(starts)
+    key_starts = torch.as_tensor(key_starts, device=starts.device)
     if starts.ndim != 1 or len(starts) < 2 or starts.shape != key_starts.shape or starts.dtype not in _INTEGERS:
         raise ValueError(problem)
-    tokens = torch.arange(batch * length, device=query.device, dtype=starts.dtype).view(batch, length)
-    sequence = torch.searchsorted(starts.contiguous(), tokens, right=True)
-    valid = (starts == key_starts).all() & (starts.diff() >= 0).all() & (sequence[1:, :1] != sequence[:-1, -1:]).all()
+    rows = torch.arange(batch, device=starts.device) * length
+    valid = (starts == key_starts).all() & (starts.diff() >= 0).all() & (starts == rows[:, None]).any(1).all()
     valid &= (starts[0] == 0) & (starts[-1] == batch * length)
-    if is_tracing(valid):
+    if is_tracing(valid) or not valid.is_cpu:
         torch._assert_async(valid, problem)
     elif not valid:
         raise ValueError(problem)
-    return starts, sequence
+    starts = starts.to(query.device).contiguous()
+    tokens = torch.arange(batch * length, device=query.device, dtype=starts.dtype).view(batch, length)
+    return starts, torch.searchsorted(starts, tokens, right=True)

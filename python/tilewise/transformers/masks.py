@@ -19,7 +19,7 @@ from transformers.masking_utils import causal_mask_function, eager_mask, prepare
 from transformers.utils.import_utils import is_jit_tracing, is_tracing
 
 from .patterns import read_pattern
-from .visibility import Visibility, as_the_port_takes_it, lacks_ranges, of_pattern, with_padding
+from .visibility import Visibility, of_pattern, with_padding
 
 
 class _Deferred(Tensor):
@@ -78,8 +78,6 @@ def make_mask(
     else:
         mask = _Deferred._make_wrapper_subclass(_Deferred, shape, dtype=dtype, device=device)
         mask.build = build
-    if visibility.starts is None:
-        visibility = as_the_port_takes_it(visibility, kv_length, device)
     mask.tilewise_says = shape, visibility
     return mask
 
@@ -113,12 +111,9 @@ def _described(
     if may_read and pattern.right is not None and pattern.right >= kv_length - 1 - offset:
         pattern = replace(pattern, right=None)
     visibility = of_pattern(pattern, batch_size, offset)
-    if padding is not None:
-        real = padding[:, kv_offset : kv_offset + kv_length]
-        if (padded := with_padding(visibility, pattern, real, offset, q_length, may_read)) is not visibility:
-            return padded
-    packed = bool(pattern.runs) and q_length == kv_length
-    return visibility.with_starts(batch_size) if packed and may_read and lacks_ranges(keys.device) else visibility
+    if padding is None:
+        return visibility
+    return with_padding(visibility, pattern, padding[:, kv_offset : kv_offset + kv_length], offset, q_length, may_read)
 
 
 def _formed(given: dict[str, Any]) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,15 +11,11 @@ from torch.nn.functional import pad
 
 from .patterns import Pattern
 
-MASKS_ONLY = ("cuda",)  # the ports that have neither `key_ranges` nor `key_indices`
-SHORTEST_MEAN = 64  # of packed sequences on such a port, whose backward pass takes memory for whole tiles of each
-
 
 @dataclass(frozen=True)
 class Visibility:
     options: dict[str, Any] = field(default_factory=dict)  # `key_ranges` is `[B or 1, Nq or 1, 1, 2]` until the call
     blind: Tensor | None = None  # `[B, H or 1, Nq or 1]`: the queries that see no key
-    starts: Tensor | None = None  # `cu_seqlens` through all the rows, if they can stand for `key_ranges`
 
     def within(self, start: Tensor, stop: Tensor) -> Visibility:
         """Hide the keys outside one range for each query. Both ends broadcast to `[B, Nq]`."""
@@ -33,20 +29,7 @@ class Visibility:
         """Keep each query to its `sequence`, `[B, N]`, which ends before the token `starts[sequence]`."""
         batch, length = sequence.shape
         rows = torch.arange(batch, device=starts.device)[:, None] * length
-        found = self.within(starts[sequence - 1] - rows, starts[sequence] - rows)
-        if self.starts is not None:
-            return found._starting_at(torch.cat([self.starts, starts]).sort().values, batch * length)
-        banded = not any(isinstance(x, Tensor) for x in self.options.values())
-        return found._starting_at(starts, batch * length) if banded and lacks_ranges(starts.device) else found
-
-    def with_starts(self, batch: int) -> Visibility:
-        """For `key_ranges` that cut each row into sequences. This waits for the device, to count them."""
-        first = self.options["key_ranges"][:, :, 0, 0].expand(batch, -1)
-        begins = first == torch.arange(first.shape[1], device=first.device)
-        return self._starting_at(pad(begins.flatten(), (0, 1), value=True).nonzero()[:, 0], first.numel())
-
-    def _starting_at(self, starts: Tensor, tokens: int) -> Visibility:
-        return replace(self, starts=starts) if (len(starts) - 1) * SHORTEST_MEAN <= tokens else self
+        return self.within(starts[sequence - 1] - rows, starts[sequence] - rows)
 
     def among(self, indices: Tensor, keys: int, group: int = 1) -> Visibility:
         """Hide all keys but `indices`, `[B, H / group or 1, Nq, K]`. A repeat, or no key, adds nothing."""
@@ -55,27 +38,13 @@ class Visibility:
         blind = (chosen < 0).all(-1).repeat_interleave(group, 1)
         return Visibility(self.options | {"key_indices": chosen}, blind if self.blind is None else blind | self.blind)
 
-    def with_mask_for(self, name: str, keys: int) -> Visibility:
-        """The same, with a `mask` in place of `key_ranges` or `key_indices`."""
-        if name not in self.options:
-            return self
+    def with_indices_as_mask(self, keys: int) -> Visibility:
+        """The same, with a `mask` in place of `key_indices`."""
         options = dict(self.options)
-        x = options.pop(name)
-        if name == "key_ranges":
-            columns = torch.arange(keys, device=x.device)
-            mask = (columns >= x[:, None, :, :, 0]) & (columns < x[:, None, :, :, 1])
-        else:
-            slots = torch.where(x < 0, keys, x).long()
-            mask = x.new_zeros((*x.shape[:-1], keys + 1), dtype=torch.bool).scatter(-1, slots, True)[..., :keys]
+        indices = options.pop("key_indices")
+        slots = torch.where(indices < 0, keys, indices).long()
+        mask = slots.new_zeros((*slots.shape[:-1], keys + 1), dtype=torch.bool).scatter(-1, slots, True)[..., :keys]
         return Visibility(options | {"mask": options["mask"] & mask if "mask" in options else mask}, self.blind)
-
-
-def lacks_ranges(device: torch.device) -> bool:
-    return device.type in MASKS_ONLY
-
-
-def as_the_port_takes_it(visibility: Visibility, keys: int, device: torch.device) -> Visibility:
-    return visibility.with_mask_for("key_ranges", keys) if lacks_ranges(device) else visibility
 
 
 def of_pattern(pattern: Pattern, batch: int, offset: int | Tensor) -> Visibility:
