@@ -62,7 +62,7 @@ def check(q, k, v, backward=True, deterministic=False, **options):
     tilewise.assert_close(out, q, k, v, lse, **gradients, **options)
 
 
-@pytest.mark.parametrize("d", [64, 96, 128, 256])
+@pytest.mark.parametrize("d", [64, 96, 128, 192, 256])
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_patterns(pattern, d):
     check(*inputs(700, 901, d), key_ranges=ranges(pattern, 700, 901)[None], causal=d == 128)
@@ -153,6 +153,18 @@ def test_dropout_with_other_options(name, d):
     check(*inputs(330, 400, d), dropout=0.1, dropout_seed=3, **other_options(name, 330, 400))
 
 
-def test_dropout_outside_the_limits_is_refused():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("n", "d"), [(128, 64), (1024, 40), (1152, 64), (300, 256)])
+@pytest.mark.parametrize("softcap", [None, 5.0])
+def test_every_shape_of_kernel(softcap, n, d, dtype):
+    options = {"key_ranges": ranges("documents", n, n)[None], "softcap": softcap}
+    if d < 256 and softcap:
+        options |= {"dropout": 0.1, "dropout_seed": 1}
+    check(*inputs(n, n, d, 1, 64 if n > 1000 else 2, dtype=dtype), backward=n < 1000, **options)
+
+
+def test_calls_outside_the_limits_are_refused():
+    with pytest.raises(NotImplementedError, match="the bias has the dtype of q"):
+        tilewise.attention(*inputs(70, 70, 64), dropout=0.1, bias=random(70, 70).float(), backend=PATH)
     with pytest.raises(NotImplementedError, match="dropout only with head sizes up to 128"):
         tilewise.attention(*inputs(70, 70, 256), dropout=0.1, backend=PATH)

@@ -108,8 +108,7 @@ def test_bert_trains_in_bfloat16_on_hoppers_dropout_kernels(kernels_of):
         losses[-1].backward()
         optimiser.step()
 
-    names = " ".join(kernel.name for kernel in kernels_of(step))
-    assert "sm90::Weights)1" in names and "hopper::Kind)2" in names
+    assert sum("Thinning)2" in kernel.name for kernel in kernels_of(step)) == 4  # two passes of two layers
     for _ in range(20):
         step()
     assert losses[-1] < losses[0] / 4

@@ -8,12 +8,6 @@ const std::vector<Variant>& bfloat16_variants() {
     // Slower shapes for the experiment on tile sizes, which asks for them through Problem::tuning.
     all.push_back(variant<BFloat16, Shape<64, 2, 64>>(300));
     all.push_back(variant<BFloat16, Shape<128, 2, 64>>(450));
-    all.push_back(variant<BFloat16, Shape<64, 4, 64, Scores::kLoaded, Tiles::kRegular, Weights::kDropped>>(1));
-    all.push_back(variant<BFloat16, Shape<64, 4, 64, Scores::kChanged, Tiles::kRegular, Weights::kDropped>>(2));
-    all.push_back(variant<BFloat16, Shape<64, 2, 64, Scores::kChanged, Tiles::kRegular, Weights::kDropped>>(3));
-    all.push_back(variant<BFloat16, Shape<64, 1, 64, Scores::kLoaded, Tiles::kRegular, Weights::kDropped>>(4));
-    all.push_back(variant<BFloat16, Shape<128, 3, 64, Scores::kLoaded, Tiles::kRegular, Weights::kDropped>>(5));
-    all.push_back(variant<BFloat16, Shape<128, 3, 80, Scores::kChanged, Tiles::kRegular, Weights::kDropped>>(6));
     return all;
   }();
   return list;

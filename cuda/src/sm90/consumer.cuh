@@ -46,7 +46,7 @@ class Consumer {
   uint32_t weights_[S::kKeys / 4];
   float acc_[S::kWidth / 2] = {};
   Softmax softmax_;
-  VisibleBits visible_;  // of a block at an edge
+  VisibleBits visible_;  // of a block at the edge of a range
   DropoutRow draws_[2];
 
   // The tile's blocks come with falling keys. Those at either end may be there for the other warpgroups alone.
@@ -167,10 +167,12 @@ class Consumer {
 
   TILEWISE_DEVICE bool is_at_edge(int key) const { return uniform(key < part_.lowest_inner || key > part_.top_inner); }
 
-  // This can be done while the warpgroup would only wait.
+  // Reads the ranges early, while the warpgroup would only wait.
   TILEWISE_DEVICE void find_edge(const Tile& tile, int key) {
     visible_ = {};
-    if (is_at_edge(key)) visible_ = find_visible<S>(params_, tile, place(tile, key));
+    if (!has_ranges<S>(params_) || !is_at_edge(key)) return;
+    const int first = params_.ranges.query_tile(tile.batch, tile.q_begin);
+    visible_ = params_.ranges.visible<S::kKeys / 2>(params_.problem, first, place(tile, key));
   }
 
   // Turns the finished q . k of the block at `key` into weights.
@@ -182,7 +184,8 @@ class Consumer {
     if (S::kQueryStages == 1 && (S::kQueriesInRegisters ? kFirst : !has_next())) release_queries();
 
     if constexpr (S::kScores != Scores::kPlain) change_scores(tile, key);
-    if (is_at_edge(key)) visible_.hide(scores_);
+    if (!has_ranges<S>(params_) && is_at_edge(key)) tile.band.hide(scores_, place(tile, key));
+    if (has_ranges<S>(params_) && is_at_edge(key)) visible_.hide(scores_);
     softmax_.merge_block<kFirst>(scores_, params_.unit);
     if constexpr (S::kDrops) drop_weights(scores_, draws_, place(tile, key).key, params_.problem.dropout.threshold);
     pin(scores_);

@@ -21,13 +21,6 @@ constexpr int64_t kMostListedQueries = 256;
 constexpr double kLeastListedCache = 96 << 20;
 // Looking through a finer block mask would take the producer longer than the products that it could save.
 constexpr int64_t kSmallestSkippedBlock = 256;
-// The host cannot see key_ranges, and expects a tile to see one in so many keys. More heads are then interleaved, so
-// that the long tiles of the last document start early enough.
-constexpr int kRangedShare = 8;
-int knob(const char* name, int x) {
-  const char* s = getenv(name);
-  return s ? atoi(s) : x;
-}  // TEMPORARY
 
 int64_t row_tiles(const Problem& p, int rows) {
   return p.cu_seqlens_q ? slot_count(p.nq, p.batch, rows) : ceil_div(p.nq, rows);
@@ -40,6 +33,7 @@ bool splits_blocks(const Problem& p, const Variant& variant) {
 }
 
 const std::vector<Variant>& variants_of(const Problem& p) {
+  if (thinning_of(p) != Thinning::kNone) return thinned_variants(p.arithmetic);
   if (p.arithmetic == TILEWISE_FLOAT16) return float16_variants();
   if (p.arithmetic == TILEWISE_BFLOAT16) return bfloat16_variants();
   throw UnhandledFormat{p.arithmetic};
@@ -48,7 +42,7 @@ const std::vector<Variant>& variants_of(const Problem& p) {
 // Whether this is a serving batch: packed sequences whose keys are mostly in a cache. Prompts alone do without a list.
 bool suits_list(const Problem& p) {
   if (!p.cu_seqlens_q || p.batch > kMostListed || p.tuning.tile_rows || p.tuning.tile_keys) return false;
-  if (p.dropout.active) return false;
+  if (p.dropout.active || (p.range_count && std::max(p.d, p.dv) > kWidestRangedList)) return false;
   const double most_tiles = double(p.batch) * p.q_heads * ceil_div(p.nq, kGroupRows);  // whatever the indices hold
   return most_tiles < 1 << 30 && (p.page_table ? p.nk > 0 && p.nq <= kMostListedQueries * p.batch : p.nk >= 2 * p.nq);
 }
@@ -69,7 +63,7 @@ bool suits_tuning(const Variant& variant, const Problem& p) {
 
 bool takes(const Variant& variant, const Problem& p) {
   return std::max(p.d, p.dv) <= variant.width && variant.is_listed == suits_list(p) &&
-         variant.drops == p.dropout.active && variant.scores >= scores_needed(p, variant) && suits_tuning(variant, p);
+         variant.thinning == thinning_of(p) && variant.scores >= scores_needed(p, variant) && suits_tuning(variant, p);
 }
 
 // An estimate, in no particular unit.
@@ -92,7 +86,6 @@ const Variant* choose_variant(const Problem& p, int multiprocessors) {
   float best_time = 0;
   for (const Variant& variant : variants_of(p)) {
     if (!takes(variant, p)) continue;
-    if (variant.speed == knob("TW_SPEED", 0)) return &variant;  // TEMPORARY
     const float time = running_time(p, variant, multiprocessors);
     if (!best || time < best_time) best = &variant, best_time = time;
   }
@@ -106,6 +99,16 @@ bool has_uneven_tiles(const Problem& p, const Variant& variant) {
   return p.left < kFar || p.right < kFar || p.kv_lens || p.cu_seqlens_q || may_skip || is_ragged;
 }
 
+// Under key_ranges a long tile may stand anywhere in a head, and starts early enough only if many heads are
+// interleaved. The neighbouring tiles of a head then follow each other at a distance that grows with that number. What
+// lies between them, in all heads, still fits in L2 at the geometric mean of the multiprocessors and the heads that fit
+// whole.
+int64_t ranged_heads_together(int64_t fitting) {
+  int64_t heads = fitting;
+  while (heads < fitting * current_device().multiprocessors / heads) heads *= 2;
+  return heads;
+}
+
 Schedule plan_schedule(const Problem& p, const Variant& variant) {
   Schedule schedule{};
   schedule.row_tiles = row_tiles(p, variant.rows);
@@ -115,9 +118,10 @@ Schedule plan_schedule(const Problem& p, const Variant& variant) {
   const double bias_bytes = p.bias ? double(p.q_heads) * p.nq * p.nk * element_size(p.bias.dtype) : 0;
   schedule.batch_first = !p.bias.stride[0] && p.bias.stride[1] && p.bias.stride[2] && bias_bytes > kLargestKeptBias;
 
-  const int64_t keys = (p.cu_seqlens_k ? p.nk / p.batch : p.nk) / (p.range_count ? knob("TW_SHARE", kRangedShare) : 1);
+  const int64_t keys = p.cu_seqlens_k ? p.nk / p.batch : p.nk;
   const int64_t together = has_uneven_tiles(p, variant) ? heads_fitting_l2(p, keys) : p.group;
-  schedule.heads_together = std::min<int64_t>(together, schedule.heads);
+  schedule.heads_together =
+      std::min<int64_t>(p.range_count ? ranged_heads_together(together) : together, schedule.heads);
   return schedule;
 }
 
@@ -183,9 +187,11 @@ const char* obstacle(const Problem& p) {
   if (std::max(p.nq, p.nk) >= kMaxLength) return "there must be fewer than 2^29 queries and keys";
   if (row_tiles(p, kGroupRows) > (int64_t{1} << 30) / head_count(p)) return "there must be at most 2^30 tiles";
   if (choose_variant(p, 1)) return nullptr;
-  if (!p.dropout.active) return "no kernel has the tile sizes that were asked for";
-  return "it takes dropout only with head sizes up to 128, block sizes that are multiples of 128, and a mask or bias "
-         "that the copy engine can load";
+  if (p.tuning.tile_rows || p.tuning.tile_keys) return "no kernel has the tile sizes that were asked for";
+  if (p.dropout.active && std::max(p.d, p.dv) > 128) return "it takes dropout only with head sizes up to 128";
+  return "with key_ranges or dropout, it takes only block sizes that are multiples of 128, and a mask or bias only if "
+         "the "
+         "head sizes are at most 128, the bias has the dtype of q, and their copies fit the workspace";
 }
 
 bool balances_better(const Problem& p) {

@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident) attention(const __g
 template <class T, class S>
 constexpr Variant variant(float speed) {
   static_assert((sizeof(Shared<S>) + 1024) * S::kResident <= 228 * 1024, "the buffers must fit in shared memory");
-  return {S::kWidth, S::kRows,        S::kKeys,    S::kScores,   S::kListed,       S::kDrops,
+  return {S::kWidth, S::kRows,        S::kKeys,    S::kScores,   S::kListed,       S::kThinning,
           speed,     attention<T, S>, S::kThreads, S::kResident, sizeof(Shared<S>)};
 }
 
@@ -64,8 +64,6 @@ std::vector<Variant> variants() {
           variant<T, Shape<64, 1, 64, Scores::kLoaded>>(320),
           variant<T, Shape<64, 4, 64, Scores::kLoaded>>(410),
           variant<T, Shape<128, 2, 128, Scores::kLoaded>>(580),
-          variant<T, Shape<64, 2, 128, Scores::kLoaded, Tiles::kRegular, Weights::kDropped>>(250),
-          variant<T, Shape<128, 2, 128, Scores::kLoaded, Tiles::kRegular, Weights::kDropped>>(400),
           variant<T, Shape<64, 2, 64, Scores::kAny>>(150),
           variant<T, Shape<128, 2, 64, Scores::kAny>>(250),
           variant<T, Shape<256, 2, 64, Scores::kAny>>(350),

@@ -1,20 +1,9 @@
-// Which blocks of keys a tile visits, and which of their keys each query sees.
+// Which blocks of keys a tile visits.
 #pragma once
 
 #include "layout.cuh"
 
 namespace tilewise::cuda::sm90 {
-
-// Which scores of a block at an edge are visible.
-template <class S, class At>
-TILEWISE_DEVICE VisibleBits find_visible(const Params& params, const Tile& tile, At at) {
-  const Problem& p = params.problem;
-  const RangeTable& ranges = params.ranges;
-  if (p.range_count) return ranges.visible<S::kKeys / 2>(p, ranges.query_tile(tile.batch, tile.q_begin), at);
-  const Band band = tile.band;
-  return VisibleBits::of<S::kKeys / 2>(
-      at, 1, [&](int step, int) { return Span{at.query + step + band.lower, band.end_key(at.query + step)}; });
-}
 
 // Walks backwards over the blocks of keys that a tile can see. Under `causal` the nearest keys come first: they tend
 // to score highest, so `m` seldom has to move afterwards. The lanes of a warp look at 32 blocks at a time.
@@ -31,7 +20,7 @@ class KeyWalk {
   TILEWISE_DEVICE int next() {
     while (!pending_) {
       top_ -= 32;
-      const unsigned in_ranges = params_.problem.range_count && top_ >= lowest_ ? seek_in_ranges() : ~0u;
+      const unsigned in_ranges = has_ranges<S>(params_) && top_ >= lowest_ ? seek_in_ranges() : ~0u;
       if (top_ < lowest_) return kNoBlock;
       const int block = top_ - lane_index();
       bool visits = block >= lowest_ && (in_ranges >> lane_index() & 1) &&

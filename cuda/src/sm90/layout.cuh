@@ -5,6 +5,7 @@
 
 #include "common/range_table.cuh"
 #include "common/softmax.cuh"
+#include "common/thinning.h"
 #include "common/tile_classes.cuh"
 #include "common/tma_sm90.cuh"
 #include "work_list.cuh"
@@ -30,18 +31,17 @@ enum class Tiles {
   kListed,   // a list that another kernel has made from the lengths of packed sequences; see work_list.cuh
 };
 
-// Whether a kernel applies dropout.
-enum class Weights { kKept, kDropped };
-
 // A block takes kGroups * 64 queries at a time, and walks over their keys kKeys at a time. Heads narrower than
 // kWidth are filled up with zeros as they are loaded.
 template <int kHeadWidth, int kConsumerGroups, int kBlockKeys, Scores kScoreKind = Scores::kPlain,
-          Tiles kTileKind = Tiles::kRegular, Weights kWeightKind = Weights::kKept>
+          Tiles kTileKind = Tiles::kRegular, Thinning kThinningKind = Thinning::kNone>
 struct Shape {
   static constexpr int kWidth = kHeadWidth, kGroups = kConsumerGroups, kKeys = kBlockKeys;
   static constexpr Scores kScores = kScoreKind;
   static constexpr bool kHasEntries = kScores >= Scores::kLoaded, kLoadsEntries = kScores == Scores::kLoaded;
-  static constexpr bool kListed = kTileKind == Tiles::kListed, kDrops = kWeightKind == Weights::kDropped;
+  static constexpr bool kListed = kTileKind == Tiles::kListed;
+  static constexpr Thinning kThinning = kThinningKind;
+  static constexpr bool kTakesRanges = kThinning >= Thinning::kRanges, kDrops = kThinning == Thinning::kDropout;
   static constexpr int kSquares = kKeys / kSquareSide;  // of mask or bias, in a warpgroup's part of a block
   static constexpr int kRows = kGroups * kGroupRows;
   static constexpr int kThreads = (1 + kGroups) * kWarpgroup;
@@ -119,6 +119,11 @@ struct alignas(16) Tile {
 template <class S>
 TILEWISE_DEVICE int query_in(const Tile& tile, int row) {
   return S::kListed ? tile.cut.query_of(row) : row;
+}
+
+template <class S>
+TILEWISE_DEVICE bool has_ranges(const Params& params) {
+  return S::kTakesRanges && (!S::kDrops || params.problem.range_count);
 }
 
 // One warpgroup's part of a tile. The planner works it out, since a consumer that did would keep the tensor cores idle.

@@ -29,7 +29,7 @@ TILEWISE_DEVICE Part plan_part(const Params& params, const Tile& tile, int row, 
   const int first = query_in<S>(tile, row), last = min(query_in<S>(tile, row + kGroupRows), band.queries) - 1;
   const bool has_queries = row >= 0 && first <= last;
   RangeBounds keys{{band.first_key(first), band.end_key(last)}, {band.first_key(last), band.end_key(first)}};
-  if (params.problem.range_count && has_queries) keys = join_ranges(params, tile, first);
+  if (has_ranges<S>(params) && has_queries) keys = join_ranges(params, tile, first);
   const int end_key = has_queries && !keys.any.is_empty() ? keys.any.end : 0;
   return {row, first_key, keys.any.begin - S::kKeys + 1, end_key, keys.all.begin, keys.all.end - S::kKeys, false};
 }
@@ -55,7 +55,7 @@ class Planner {
       const int slot = publish(tile);
       plan_parts(shared_.tiles[slot], slot);
       load_queries(shared_.tiles[slot]);
-      if (params_.problem.range_count) prefetch_ranges(shared_.tiles[slot]);
+      if (has_ranges<S>(params_)) prefetch_ranges(shared_.tiles[slot]);
       shared_.tile_wanted.wait_or_trap(parity);
     }
     tile.batch = -1;

@@ -10,7 +10,8 @@ namespace tilewise::cuda::sm90 {
 struct Variant {
   int width, rows, keys;
   Scores scores;
-  bool is_listed, drops;
+  bool is_listed;
+  Thinning thinning;
   float speed;  // rough TFLOP/s on long sequences, only for choosing between variants
   void (*kernel)(Params);
   int threads, resident, shared_bytes;  // `resident` blocks share a multiprocessor
@@ -19,5 +20,9 @@ struct Variant {
 // Each dtype has a file of its own, so that they compile side by side.
 const std::vector<Variant>& bfloat16_variants();
 const std::vector<Variant>& float16_variants();
+
+// Those for key_ranges and dropout. Only one of them takes a work list.
+const std::vector<Variant>& thinned_variants(tilewise_dtype dtype);
+constexpr int kWidestRangedList = 128;
 
 }  // namespace tilewise::cuda::sm90

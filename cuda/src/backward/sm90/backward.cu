@@ -13,10 +13,6 @@ namespace {
 using namespace gradient;
 using namespace gradient::hopper;
 
-int knob(const char* name, int x) {
-  const char* s = getenv(name);
-  return s ? atoi(s) : x;
-}  // TEMPORARY
 constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
 constexpr int64_t kRoundBytes = 16 << 20;  // of L2, for what the heads of one round stream
 
@@ -88,10 +84,10 @@ int sum_columns(const Problem& p) {
 }
 
 // Under `causal`, the blocks of a KV head drift apart along a sequence of some length, until they are in all its query
-// heads at once. The sums of dQ then stay in L2 only if those heads are few.
+// heads at once. The sums of dQ then stay in L2 only if those heads are few. key_ranges mostly cut a
+// row into documents, which are too short for that.
 int64_t most_heads(const Problem& p) {
-  const bool drifts = is_triangular(p) && p.nq > 4 * kOwn * (p.cu_seqlens_q ? p.batch : 1);
-  if (knob("TW_WHOLE", 0)) return p.group;  // TEMPORARY
+  const bool drifts = is_triangular(p) && !p.range_count && p.nq > 4 * kOwn * (p.cu_seqlens_q ? p.batch : 1);
   return drifts && sum_columns(p) > 0 ? 256 / sum_columns(p) : p.group;
 }
 
@@ -148,10 +144,8 @@ Order order_for(const Problem& p, const Device& device) {
   const int64_t per_round = clamp<int64_t>(kRoundBytes / streamed_bytes, 1, heads);
   // The heaviest tile has twice the mean, so two tiles for each block can balance it.
   const auto heads_for = [&](int64_t tiles) { return ceil_div(tiles * device.multiprocessors, tiles_per_head); };
-  // Under key_ranges it may have many times the mean, and stand anywhere.
-  const int64_t last = p.range_count    ? std::max<int64_t>(heads_for(knob("TW_LAST", 8)), knob("TW_LAST", 8))
-                       : p.right < kFar ? heads_for(2)
-                                        : 1;
+  // Under key_ranges it may have many times the mean, and stand anywhere in its head.
+  const int64_t last = p.range_count ? std::max<int64_t>(heads_for(8), 8) : p.right < kFar ? heads_for(2) : 1;
   const int64_t last_round = std::max<int64_t>(heads - last, 0) / per_round * per_round;
   return {unsigned(tiles_per_head), unsigned(heads), unsigned(per_round), unsigned(last_round)};
 }
@@ -181,35 +175,43 @@ void run_tiles(const Problem& whole, const Workspace& workspace, Gradients wante
   launch(tile_kernel<S>, blocks, kThreads, sizeof(Shared<S>), stream, arguments);
 }
 
-template <class T, int kWidth>
+template <class T, int kWidth, Thinning kThinning>
 void run_fused(const Problem& p, const Workspace& workspace, cudaStream_t stream) {
-  using S = Shape<T, kWidth, kDqDkDv>;
-  if (p.dropout.active) {
-    if constexpr (kWidth % kPanelColumns == 0) {
-      run_tiles<Shape<T, kWidth, kDqDkDv, Kind::kDropout>>(p, workspace, kDqDkDv, stream);
-    }
-  } else if (p.mask || p.bias || has_one_key_tile(p)) {
-    run_tiles<Shape<T, kWidth, kDqDkDv, Kind::kExtras>>(p, workspace, kDqDkDv, stream);
-  } else {
-    run_tiles<S>(p, workspace, kDqDkDv, stream);
+  if (kThinning == Thinning::kDropout || p.mask || p.bias || has_one_key_tile(p)) {
+    run_tiles<Shape<T, kWidth, kDqDkDv, true, kThinning>>(p, workspace, kDqDkDv, stream);
+  } else if constexpr (kThinning != Thinning::kDropout) {
+    run_tiles<Shape<T, kWidth, kDqDkDv, false, kThinning>>(p, workspace, kDqDkDv, stream);
   }
+  using S = Shape<T, kWidth, kDqDkDv>;
   if (!workspace.sums.rows) return;
   launch(round_dq_kernel<S>, workspace.terms.size(p) / S::kStream, 32 * kConsumerWarps, 0, stream, p, workspace.terms,
          reinterpret_cast<const float4*>(workspace.sums.rows));
 }
 
+// Only plain calls have a kernel for heads 96 wide.
+template <class T, Thinning kThinning>
+void run_fused(const Problem& p, const Workspace& workspace, cudaStream_t stream) {
+  const int width = std::max(p.d, p.dv);
+  if (width <= 64) return run_fused<T, 64, kThinning>(p, workspace, stream);
+  if constexpr (kThinning == Thinning::kNone) {
+    if (width <= 96) return run_fused<T, 96, kThinning>(p, workspace, stream);
+  }
+  run_fused<T, 128, kThinning>(p, workspace, stream);
+}
+
 template <class T>
 void run_kernels(const Problem& p, const Workspace& workspace, cudaStream_t stream) {
   if (is_fused(p)) {
-    const int width = std::max(p.d, p.dv);
-    if (width <= 64) return run_fused<T, 64>(p, workspace, stream);
-    if (width <= 96 && !p.dropout.active) return run_fused<T, 96>(p, workspace, stream);
-    return run_fused<T, 128>(p, workspace, stream);
+    if (p.dropout.active) return run_fused<T, Thinning::kDropout>(p, workspace, stream);
+    if (p.range_count) return run_fused<T, Thinning::kRanges>(p, workspace, stream);
+    return run_fused<T, Thinning::kNone>(p, workspace, stream);
   }
+  // These kernels serve calls with ranges and without.
   with_width(p, [&](auto width) {
     constexpr int kWidth = decltype(width)::value;
-    for_each_split_pass<kWidth>(
-        [&](auto wanted) { run_tiles<Shape<T, kWidth, decltype(wanted)::value>>(p, workspace, wanted, stream); });
+    for_each_split_pass<kWidth>([&](auto wanted) {
+      run_tiles<Shape<T, kWidth, decltype(wanted)::value, false, Thinning::kRanges>>(p, workspace, wanted, stream);
+    });
   });
 }
 

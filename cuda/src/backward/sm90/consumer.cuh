@@ -136,7 +136,9 @@ class Consumer {
     }
     const bool at_edge = has_any(kAtEdge | kAtRangeEdge);
     visible_ = {};
-    if (has_any(kAtRangeEdge)) visible_ = a_.ranges.visible<kSize>(p_, shared_.work.range_tile, place());
+    if (S::kTakesRanges && at_edge && has_any(kAtRangeEdge)) {
+      visible_ = a_.ranges.visible<kSize>(p_, shared_.work.range_tile, place());
+    }
     if constexpr (S::kDrops) draw();
 
     if (has_coarse() || (S::kExtras && has_any(kMaskHides | kBiasAdds)) || p_.softcap != 0 || p_.alibi_slopes) {
@@ -185,8 +187,8 @@ class Consumer {
   TILEWISE_DEVICE void weigh(float (&s)[kSize], float factor, bool at_edge) const {
     for_each_term(shared_.lse, own_lse_, [&](int i, float lse) { s[i] = weight_from_log2(fmaf(s[i], factor, -lse)); });
     if (!at_edge) return;
-    if (has_any(kAtEdge)) Band(shared_.work.band).hide(s, place(), 0);
-    if (has_any(kAtRangeEdge)) visible_.hide<S::kKeysOwn>(s, 0);
+    if (!S::kTakesRanges || has_any(kAtEdge)) Band(shared_.work.band).hide(s, place(), 0);
+    if (S::kTakesRanges && has_any(kAtRangeEdge)) visible_.hide<S::kKeysOwn>(s, 0);
   }
 
   // Multiplies the scores by `factor`, and applies the staged tile to them.

@@ -7,6 +7,7 @@
 #include "backward/rows.cuh"
 #include "common/dropout.cuh"
 #include "common/range_table.cuh"
+#include "common/thinning.h"
 #include "common/tile_classes.cuh"
 #include "common/wgmma_sm90.cuh"
 
@@ -20,19 +21,14 @@ constexpr int kOwn = 64 * kConsumers;
 // If the own tile holds all the keys there is nothing to add, and the warp writes its share to dq.
 constexpr int kShareFloats = 16 * 64;
 
-// What the fused kernel can do. Each kind includes those before it, and is slower.
-enum class Kind {
-  kPlain,
-  kExtras,  // takes `mask` and `bias`, and can write dq itself
-  kDropout,
-};
-
-template <class Element, int kWidth, Gradients kWanted, Kind kKind = Kind::kPlain>
+// With extras, the fused kernel takes `mask` and `bias`, and can write dq itself. The plain one is a little faster.
+template <class Element, int kWidth, Gradients kWanted, bool kWithExtras = false, Thinning kThinning = Thinning::kNone>
 struct Shape : Roles<kWanted> {
   using T = Element;
   using Roles<kWanted>::kKeysOwn, Roles<kWanted>::kFirst;
   static constexpr int kColumns = kWidth, kPanels = ceil_div(kWidth, kPanelColumns);
-  static constexpr bool kFused = kWanted == kDqDkDv, kExtras = kKind >= Kind::kExtras, kDrops = kKind == Kind::kDropout;
+  static constexpr bool kFused = kWanted == kDqDkDv, kExtras = kWithExtras;
+  static constexpr bool kTakesRanges = kThinning >= Thinning::kRanges, kDrops = kThinning == Thinning::kDropout;
   // As many streamed rows as the registers have room for, and as many stages as shared memory has.
   static constexpr int kStream = kWidth == 64 || (kWidth == 128 && !kKeysOwn) ? 128 : 64;
   static constexpr int kFirstStages = kFused && !(kExtras && kPanels == 1) ? 3 : 2;

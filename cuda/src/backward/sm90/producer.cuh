@@ -18,7 +18,7 @@ class Producer {
     for (unsigned index = blockIdx.x; index < a_.order.tiles_per_head * a_.order.heads; index = next_index()) {
       Tiles walk = walk_number(index);
       if (uniform(walk.stored_rows) == 0) continue;
-      if (p_.range_count) narrow_to_ranges(walk);
+      if (has_ranges()) narrow_to_ranges(walk);
       const bool has_steps = uniform(seek(walk));
       if (has_steps) prefetch_own(walk);
       // The first step can be loaded while the consumers still use the own tile before this one.
@@ -40,6 +40,8 @@ class Producer {
   Cursor<S::kSecondStages> second_;
   Cursor<1> staged_[kConsumers];
   unsigned classes_ = 0;  // of the tile that `seek` found: for each consumer a byte of facts, with kAtRangeEdge
+
+  TILEWISE_DEVICE bool has_ranges() const { return S::kTakesRanges && p_.range_count; }
 
   TILEWISE_DEVICE unsigned next_index() const {
     unsigned drawn = 0;
@@ -63,7 +65,7 @@ class Producer {
       while (!walk.seek(p_)) {
         if (!walk.next_head(p_)) return false;
       }
-    } while ((S::kExtras && skip_hidden(walk)) || (p_.range_count && skip_unseen(walk)));
+    } while ((S::kExtras && skip_hidden(walk)) || (has_ranges() && skip_unseen(walk)));
     return true;
   }
 
@@ -169,7 +171,7 @@ class Producer {
               static_cast<int>(terms_index(walk) / S::kStream),
               {duties(walk, 0), duties(walk, 1)}};
     if constexpr (S::kDrops) step.dropout = DropoutHead::of(p_.dropout, walk.batch, walk.head);
-    if ((step.duties[0] | step.duties[1]) & kAtRangeEdge) prefetch_ranges(walk);
+    if (S::kTakesRanges && (step.duties[0] | step.duties[1]) & kAtRangeEdge) prefetch_ranges(walk);
     walk.advance();
     step.last = !uniform(seek(walk));
 
@@ -219,7 +221,7 @@ class Producer {
 
   TILEWISE_DEVICE uint8_t duties(const Tiles& walk, int consumer) const {
     // The ranges have been cut to the band, but do not hide the queries past the end.
-    const unsigned of_ranges = classes_ >> 8 * consumer & kAtRangeEdge;
+    const unsigned of_ranges = S::kTakesRanges ? classes_ >> 8 * consumer & kAtRangeEdge : 0;
     const bool tests_band = of_ranges ? S::kKeysOwn && walk.stream_rows() < S::kStream : at_edge(walk, consumer);
     const unsigned edge = of_ranges | (tests_band ? kAtEdge : 0);
     if (!S::kExtras) return edge;
