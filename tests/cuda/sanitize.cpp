@@ -217,6 +217,26 @@ void run_narrow_caches(const char* path, int32_t dtype) {
   }
 }
 
+// Ranges that are empty, backwards or wild, with dropout and without.
+void run_thinned(const char* path, int32_t dtype, Sizes n, Kind kind) {
+  Tensors t;
+  tilewise_error error;
+  tilewise_attention_args a = forward_call(t, dtype, n, kind);
+  a.path = path;
+  const int64_t queries = a.q.rank == 3 ? n.nq + 1 : n.nq, choices[] = {-kWild, 5, n.nk - 9, kWild, 70, 3, 40};
+  std::vector<int64_t> ends(queries * 4);
+  for (size_t i = 0; i < ends.size(); ++i) ends[i] = choices[i % 7];
+  a.key_ranges = a.q.rank == 3 ? t.indices({queries, 2, 2}, ends) : t.indices({1, queries, 2, 2}, ends);
+  for (const double rate : {0.0, 0.2}) {
+    tilewise_attention_args call = a;
+    call.dropout = {1, rate};
+    call.dropout_seeds = t.indices({}, {-1});
+    record(tilewise_cuda_attention(&call, &error), error);
+    add_gradients(call, t);
+    record(tilewise_cuda_attention_backward(&call, &error), error);
+  }
+}
+
 // A reset makes the driver forget that a kernel may have much shared memory. These calls need no workspace.
 void run_around_reset() {
   for (int round = 0; round < 2; ++round, require(cudaDeviceReset())) {
@@ -266,6 +286,9 @@ int main(int argc, char** argv) {
       run_masks(path, dtype, sizes);
     for (const int64_t d : {64, 128}) run_serving(path, dtype, d);
     if (std::strcmp(path, "cuda:sm90") != 0) run_narrow_caches(path, dtype);
+    for (const Sizes sizes : {Sizes{131, 70, 64}, {67, 331, 128}, {70, 133, 256}}) {
+      for (const Kind kind : {kPlain, kMask, kBadPacked}) run_thinned(path, dtype, sizes, kind);
+    }
     run_merge(dtype);
   }
   std::printf("%d calls ran, and %d were outside their path's limits\n", ran, refused);
