@@ -15,22 +15,32 @@ TILEWISE_INLINE void prefetch(const char* address) {
 // Brings whole rows into the second-level cache, for a product that will take a while.
 class Prefetcher {
  public:
-  void clear() { count_ = next_ = pace_ = 0, lines_ = 0, at_ = end_ = 0; }
+  void clear() { count_ = next_ = pace_ = 0, lines_ = 0; }
 
   // It is only a hint, so rows that are scattered or too many are left out.
   void add(const Lines& rows, int width) {
-    if (rows.first.stride != 1) return;
+    if (rows.first.stride != 1 || rows.count == 0) return;
     const int64_t bytes = width * element_size(rows.first.dtype);
-    if (rows.step == bytes) return add(rows.first.data, bytes * rows.count);
-    for (int row = 0; row < (rows.step ? rows.count : 1); ++row) add(rows[row].data, bytes);
+    const uintptr_t begin = reinterpret_cast<uintptr_t>(rows.first.data), offset = begin % kCacheLine;
+    if (rows.step != bytes && rows.step != 0) {
+      const int64_t most_offset = rows.step % kCacheLine == 0 ? offset : kCacheLine - 1;
+      return add({begin, rows.step, rows.count, static_cast<int>(ceil_div(most_offset + bytes, kCacheLine))});
+    }
+    // One long row is cut into short ones.
+    const int lines = static_cast<int>(ceil_div(offset + bytes * (rows.step ? rows.count : 1), kCacheLine));
+    const int whole = lines / kLeastPace, rest = lines % kLeastPace;
+    if (whole > 0) add({begin, kLeastPace * kCacheLine, whole, kLeastPace});
+    if (rest > 0) add({begin + (lines - rest) * uintptr_t{kCacheLine}, 0, 1, rest});
   }
 
   // Takes over what `other` would fetch in this many steps.
   void relieve(Prefetcher& other, int steps) {
-    for (uintptr_t left = uintptr_t{kCacheLine} * other.pace_ * steps; left > 0 && other.find_line();) {
-      const uintptr_t bytes = min(left, round_up(other.end_ - other.at_, kCacheLine));
-      add(reinterpret_cast<const char*>(other.at_), static_cast<int64_t>(bytes));
-      other.at_ += bytes, left -= bytes;
+    for (int left = other.pace_ * steps; left > 0 && other.next_ < other.count_;) {
+      Span& span = other.spans_[other.next_];
+      const int rows = min(span.rows, ceil_div(left, span.lines));
+      add({span.at, span.step, rows, span.lines});
+      span.at += rows * span.step, left -= rows * span.lines;
+      other.next_ += (span.rows -= rows) == 0;
     }
   }
 
@@ -38,35 +48,40 @@ class Prefetcher {
   void spread(int steps) { pace_ = static_cast<int>(clamp<int64_t>(ceil_div(lines_, steps), kLeastPace, kMostPace)); }
 
   TILEWISE_INLINE void step() {
-    for (int left = pace_; left > 0; --left, at_ += kCacheLine) {
-      if (!find_line()) return void(pace_ = 0);
-      prefetch(reinterpret_cast<const char*>(at_));
+    for (int left = pace_; left > 0 && next_ < count_;) {
+      Span span = spans_[next_];
+      for (; left > 0 && span.rows > 0; left -= span.lines, span.at += span.step, --span.rows) {
+        const char* row = reinterpret_cast<const char*>(span.at);
+        if (span.lines == 4) {
+          TILEWISE_UNROLL for (int i = 0; i < 4; ++i) prefetch(row + i * kCacheLine);
+        } else {
+          for (int i = 0; i < span.lines; ++i) prefetch(row + i * kCacheLine);
+        }
+      }
+      spans_[next_].at = span.at, spans_[next_].rows = span.rows;
+      next_ += span.rows == 0;
     }
   }
 
  private:
   static constexpr int kCapacity = 512, kLeastPace = 4, kMostPace = 24;
 
-  TILEWISE_INLINE bool find_line() {
-    if (at_ < end_) return true;
-    if (next_ == count_) return false;
-    at_ = spans_[next_].begin, end_ = spans_[next_++].end;
-    return true;
-  }
-
-  void add(const char* data, int64_t bytes) {
-    if (count_ == kCapacity) return;
-    const uintptr_t begin = reinterpret_cast<uintptr_t>(data), first_line = begin / kCacheLine * kCacheLine;
-    spans_[count_++] = {first_line, begin + bytes};
-    lines_ += ceil_div(begin + bytes - first_line, kCacheLine);
-  }
-
+  // Rows of so many lines each, `step` bytes apart.
   struct Span {
-    uintptr_t begin, end;
-  } spans_[kCapacity];
+    uintptr_t at;
+    int64_t step;
+    int rows, lines;
+  };
+
+  void add(Span span) {
+    if (count_ == kCapacity) return;
+    spans_[count_++] = span;
+    lines_ += int64_t{span.rows} * span.lines;
+  }
+
+  Span spans_[kCapacity];
   int count_ = 0, next_ = 0, pace_ = 0;
   int64_t lines_ = 0;
-  uintptr_t at_ = 0, end_ = 0;
 };
 
 // Keeps pace with a loop that streams through memory. It goes through some rows in the order of their addresses,
