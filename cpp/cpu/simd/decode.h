@@ -60,8 +60,8 @@ class Decode {
       if (++done % 32 == 0) worker.checkpoint();
       next = tile_from(tile.end);
       for (int i = 0; i < heads_; ++i) {
-        if (p_.page_table) scout({i, next});
-        attend({i, tile}, [&](Addresses& ahead) {
+        if (p_.page_table) scout(i, next);
+        attend(i, tile, [&](Addresses& ahead) {
           if (i + 1 < heads_) return locate(group_.sibling(i + 1), tile, ahead);
           if (!empty(next)) return locate(group_, next, ahead);
           locate(group_, tile, ahead);
@@ -87,11 +87,6 @@ class Decode {
     Queries q, qv;
     Matrix acc;
     Vec m[kMaxRows], total[kMaxRows];
-  };
-
-  struct Step {
-    int head;
-    Range keys;
   };
 
   // Where the keys and the values of a step lie. The last stands in for those that are missing.
@@ -141,31 +136,32 @@ class Decode {
   }
 
   template <class LocateNext>
-  void attend(Step step, const LocateNext& locate_next) {
-    State& state = states_[step.head];
-    const int count = static_cast<int>(size(step.keys)), padded = round_up(count, kSums), rows = state.panel.rows;
-    Treatment treatment = scoring_.examine(state.panel, step.keys, padded, terms_);
-    if (treatment == Treatment::kBand) treatment = scoring_.write_terms(state.panel, step.keys, padded, terms_);
+  void attend(int head, Range keys, const LocateNext& locate_next) {
+    State& state = states_[head];
+    const int count = static_cast<int>(size(keys)), padded = round_up(count, kSums), rows = state.panel.rows;
+    Treatment treatment = scoring_.examine(state.panel, keys, padded, terms_);
+    if (treatment == Treatment::kBand) treatment = scoring_.write_terms(state.panel, keys, padded, terms_);
     const bool located = located_;
     located_ = treatment != Treatment::kSkip;
     if (treatment == Treatment::kSkip) return;
 
     Addresses &now = addresses_[turn_], &ahead = addresses_[turn_ ^ 1];
     turn_ ^= 1;
-    if (!located) locate(group_.sibling(step.head), step.keys, now);
+    if (!located) locate(group_.sibling(head), keys, now);
     locate_next(ahead);
 
-    const Source k = source(step, p_.k, p_.k_scale, p_.d, now.k, {now.v, tile_keys_, p_.dv * element_size(p_.v.dtype)});
+    const Source k =
+        source(head, keys, p_.k, p_.k_scale, p_.d, now.k, {now.v, tile_keys_, p_.dv * element_size(p_.v.dtype)});
     multiply(state.q, rows, k, count, paired_k_, scores_);
     const Source v =
-        source(step, p_.v, p_.v_scale, p_.dv, now.v, {ahead.k, tile_keys_, p_.d * element_size(p_.k.dtype)});
+        source(head, keys, p_.v, p_.v_scale, p_.dv, now.v, {ahead.k, tile_keys_, p_.d * element_size(p_.k.dtype)});
     if (p_.qv) multiply(state.qv, rows, v, count, paired_v_, latent_);
     for (int row = 0; row < rows; ++row) {
       float* scores = scores_[row];
       for (int j = 0; j < padded && p_.qv; j += kLanes) store(load(scores + j) + load(latent_[row] + j), scores + j);
       weigh(state, row, padded,
             treatment == Treatment::kNothing ? nullptr : terms_[treatment == Treatment::kTerms ? row : 0]);
-      if (p_.dropout.active) drop(state.streams.of_row(row), step.keys, scores);
+      if (p_.dropout.active) drop(state.streams.of_row(row), keys, scores);
     }
     add_values(rows, v, count, state.acc);
   }
@@ -199,10 +195,10 @@ class Decode {
   }
 
   // Asks for the start of each page a whole tile early, so that the TLB knows it in time.
-  TILEWISE_INLINE void scout(Step step) const {
-    for (int64_t j = step.keys.begin; j < step.keys.end; j += max<int64_t>(p_.page_size, 16)) {
+  TILEWISE_INLINE void scout(int head, Range keys) const {
+    for (int64_t j = keys.begin; j < keys.end; j += max<int64_t>(p_.page_size, 16)) {
       const auto start = [&](const View& view) {
-        return key_line(p_, view, group_.s, group_.b, group_.kv_head + step.head, group_.position(j)).data;
+        return key_line(p_, view, group_.s, group_.b, group_.kv_head + head, group_.position(j)).data;
       };
       prefetch(start(p_.k));
       prefetch(start(p_.v));
@@ -227,7 +223,10 @@ class Decode {
     if (empty(keys)) return;
     group.for_each_span(p_.k, keys, [&](int n, const Lines& rows) { list_addresses(rows, to.k + n); });
     group.for_each_span(p_.v, keys, [&](int n, const Lines& rows) { list_addresses(rows, to.v + n); });
-    for (int64_t n = size(keys); n < tile_keys_; ++n) to.k[n] = to.k[n - 1], to.v[n] = to.v[n - 1];
+    if (const int n = static_cast<int>(size(keys)); n < tile_keys_) {
+      list_addresses({{to.k[n - 1], 0, p_.k.dtype}, 0, tile_keys_ - n}, to.k + n);
+      list_addresses({{to.v[n - 1], 0, p_.v.dtype}, 0, tile_keys_ - n}, to.v + n);
+    }
     const auto fetch = [](int, const Lines& scales) {
       const int apart = static_cast<int>(scales.step > 0 ? max<int64_t>(kCacheLine / scales.step, 1) : kMostTileKeys);
       for (int n = 0; n < scales.count; n += apart) prefetch(scales[n].data);
@@ -238,24 +237,29 @@ class Decode {
 
   // Rows that are not whole, contiguous vectors are first copied. So are scaled ones of more than 8 bits, whose
   // products could overflow before they are scaled. It overwrites the last source.
-  Source source(Step step, const View& view, const Scale& scale, int width, char** rows, Lookahead ahead) const {
-    const Group group = group_.sibling(step.head);
-    const int count = static_cast<int>(size(step.keys));
+  // It is inlined because a Source that passed through memory would wait for every earlier store.
+  TILEWISE_INLINE Source source(int head, Range keys, const View& view, const Scale& scale, int width, char** rows,
+                                Lookahead ahead) const {
     const bool whole = view.stride[3] == 1 && width % kLanes == 0, coded = is_coded(view);
     if (whole && !coded && !scale) return {view.dtype, width, rows, ahead, {}, 0};
     const bool float8 = view.dtype == TILEWISE_FLOAT8_E4M3FN;
     if (whole && coded && scale.span % kLeastSpan == 0 && (!float8 || width % (2 * kLanes) == 0)) {
       const int runs = scale.span < width ? width / scale.span : 1;
-      gather_scales(group, step.keys, scale, runs, float8 && !pairs(view, scale, width) ? kFloat8Unit : 1);
+      gather_scales(group_.sibling(head), keys, scale, runs, float8 && !pairs(view, scale, width) ? kFloat8Unit : 1);
       return {view.dtype, width, rows, ahead, scales_, scale.span};
     }
+    stage(group_.sibling(head), keys, view, scale, width, rows);
+    return {TILEWISE_FLOAT32, width, rows, ahead, {}, 0};
+  }
+
+  void stage(const Group& group, Range keys, const View& view, const Scale& scale, int width, char** rows) const {
+    const int count = static_cast<int>(size(keys));
     for (int n = 0; n < round_up(count, kSums); ++n) {
       if (n < count) read_floats({rows[n], view.stride[3], view.dtype}, width, staged_[n]);
       rows[n] = reinterpret_cast<char*>(staged_[min(n, count - 1)]);
     }
     if (scale)
-      group.for_each_key(scale, step.keys, [&](int n, Line of) { scale_floats(staged_[n], width, of, scale.span); });
-    return {TILEWISE_FLOAT32, width, rows, ahead, {}, 0};
+      group.for_each_key(scale, keys, [&](int n, Line of) { scale_floats(staged_[n], width, of, scale.span); });
   }
 
   void gather_scales(const Group& group, Range keys, const Scale& scale, int runs, float unit) const {
