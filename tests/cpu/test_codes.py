@@ -52,9 +52,10 @@ def test_a_nan_value_spoils_its_column_alone(tuned, key):
         (4, 1100, 128, 128, 1, 1, {}),
         (7, 301, 128, 128, 4, 4, {"window": (290, 0)}),
         (1, 65, 96, 96, 3, 1, {"dropout": 0.3, "dropout_seed": 1}),
-        (2, 130, 192, 192, 2, 2, {"softcap": 5.0}),
+        (2, 130, 192, 192, 6, 2, {"softcap": 5.0}),
         (3, 97, 64, 512, 2, 16, {"qv": True}),
         (4, 90, 32, 256, 1, 8, {"key_indices": True}),
+        (2, 40, 192, 160, 2, 5, {}),
         (4, 33, 48, 64, 1, 2, {}),  # only the values can be paired
         (4, 33, 64, 64, 2, 4, {}),  # only the keys
         (16, 150, 72, 40, 3, 1, {"qv": True}),

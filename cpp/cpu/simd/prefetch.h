@@ -48,19 +48,7 @@ class Prefetcher {
   void spread(int steps) { pace_ = static_cast<int>(clamp<int64_t>(ceil_div(lines_, steps), kLeastPace, kMostPace)); }
 
   TILEWISE_INLINE void step() {
-    for (int left = pace_; left > 0 && next_ < count_;) {
-      Span span = spans_[next_];
-      for (; left > 0 && span.rows > 0; left -= span.lines, span.at += span.step, --span.rows) {
-        const char* row = reinterpret_cast<const char*>(span.at);
-        if (span.lines == 4) {
-          TILEWISE_UNROLL for (int i = 0; i < 4; ++i) prefetch(row + i * kCacheLine);
-        } else {
-          for (int i = 0; i < span.lines; ++i) prefetch(row + i * kCacheLine);
-        }
-      }
-      spans_[next_].at = span.at, spans_[next_].rows = span.rows;
-      next_ += span.rows == 0;
-    }
+    if (next_ < count_) fetch();
   }
 
  private:
@@ -77,6 +65,27 @@ class Prefetcher {
     if (count_ == kCapacity) return;
     spans_[count_++] = span;
     lines_ += int64_t{span.rows} * span.lines;
+  }
+
+  // Inlined, it would take registers from every block of a product.
+  __attribute__((noinline)) void fetch() {
+    for (int left = pace_; left > 0 && next_ < count_;) {
+      Span& span = spans_[next_];
+      const int lines = span.lines;
+      uintptr_t at = span.at;
+      int rows = span.rows;
+      do {
+        const char* row = reinterpret_cast<const char*>(at);
+        if (__builtin_expect(lines == kLeastPace, 1)) {
+          TILEWISE_UNROLL for (int i = 0; i < kLeastPace; ++i) prefetch(row + i * kCacheLine);
+        } else {
+          for (int i = 0; i < lines; ++i) prefetch(row + i * kCacheLine);
+        }
+        at += span.step, left -= lines;
+      } while (--rows > 0 && left > 0);
+      span.at = at, span.rows = rows;
+      if (rows == 0) ++next_;
+    }
   }
 
   Span spans_[kCapacity];

@@ -31,7 +31,7 @@ TILEWISE_INLINE int read_dense_scales(const float* from, int keys, float unit, M
   for (; n + kLanes <= keys; n += kLanes) {
     Vec x[kRuns];
     TILEWISE_UNROLL for (int i = 0; i < kRuns; ++i) x[i] = load(from + n * kRuns + i * kLanes);
-    deal(x);
+    deal(x, std::make_integer_sequence<int, kRuns>{});
     TILEWISE_UNROLL for (int run = 0; run < kRuns; ++run) store(x[run] * unit, to[run] + n);
   }
   return n;
@@ -46,7 +46,9 @@ TILEWISE_INLINE void read_scales(const Lines from, int runs, float unit, Matrix 
   } else if (from.step == runs * int64_t{sizeof(float)} && (runs == 1 || from.first.stride == 1)) {
     if (runs == 1) n = read_dense_scales<1>(first, from.count, unit, to);
     if (runs == 2) n = read_dense_scales<2>(first, from.count, unit, to);
+    if (runs == 3) n = read_dense_scales<3>(first, from.count, unit, to);
     if (runs == 4) n = read_dense_scales<4>(first, from.count, unit, to);
+    if (runs == 6) n = read_dense_scales<6>(first, from.count, unit, to);
     if (runs == 8) n = read_dense_scales<8>(first, from.count, unit, to);
     if (runs == 16) n = read_dense_scales<16>(first, from.count, unit, to);
   }

@@ -90,16 +90,27 @@ TILEWISE_INLINE Vec every_other(Vec a, Vec b, std::integer_sequence<int, i...>) 
   return shuffle<(kFirst + 2 * i)...>(a, b);
 }
 
-// Deals the lanes of n vectors out to them in turn, like cards. n is a power of two.
-template <int n>
-TILEWISE_INLINE void deal(Vec (&x)[n]) {
-  TILEWISE_UNROLL for (int step = 1; step < n; step *= 2) {
-    Vec y[n];
-    TILEWISE_UNROLL for (int i = 0; i < n; ++i) {
-      const Vec a = x[2 * i % n], b = x[(2 * i + 1) % n];
-      y[i] = 2 * i < n ? every_other<0>(a, b, Lanes{}) : every_other<1>(a, b, Lanes{});
+// Takes into `hand` those of cards kFirst, kFirst + n, ... that lie in x[kFrom] and after it.
+template <int kFirst, int kFrom, int n, int... i>
+TILEWISE_INLINE Vec collect(Vec hand, const Vec (&x)[n], std::integer_sequence<int, i...> lanes) {
+  hand = shuffle<((kFirst + n * i) / kLanes == kFrom ? kLanes + (kFirst + n * i) % kLanes
+                  : kFrom == 1                       ? (kFirst + n * i) % kLanes
+                                                     : i)...>(hand, x[kFrom]);
+  if constexpr (kFrom + 1 < n) return collect<kFirst, kFrom + 1>(hand, x, lanes);
+  return hand;
+}
+
+// Deals the lanes of n vectors out to them in turn, like cards.
+template <int n, int... player>
+TILEWISE_INLINE void deal(Vec (&x)[n], std::integer_sequence<int, player...>) {
+  if constexpr ((n & (n - 1)) == 0) {
+    TILEWISE_UNROLL for (int step = 1; step < n; step *= 2) {
+      const Vec y[] = {every_other<2 * player / n>(x[2 * player % n], x[(2 * player + 1) % n], Lanes{})...};
+      ((x[player] = y[player]), ...);
     }
-    TILEWISE_UNROLL for (int i = 0; i < n; ++i) x[i] = y[i];
+  } else {
+    const Vec y[] = {collect<player, 1>(x[0], x, Lanes{})...};
+    ((x[player] = y[player]), ...);
   }
 }
 
