@@ -7,6 +7,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
+from packaging.version import Version  # noqa: E402
 from support import tiny_models  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
@@ -217,6 +218,14 @@ def test_many_queries_gather_only_a_few_keys(chosen, option, calls):
     assert list(calls[0]) == [option]
 
 
+def test_indices_leave_a_row_that_the_mask_hides_at_the_mean():
+    """Older releases pass the plain padding mask beside the indices."""
+    q, k, v = qkv()
+    mask = torch.zeros(1, 1, 6, 6).index_fill(2, torch.tensor(0), torch.finfo().min)
+    want = torch.cat([v.mean(2, keepdim=True), v[:, :, [2] * 5]], 2)
+    torch.testing.assert_close(registered(q, k, v, mask, indices=torch.full((1, 6, 1), 2)), want)
+
+
 def test_indices_that_repeat_the_mask_change_nothing_on_a_padded_row():
     q, k, v = qkv()
     mask = torch.full((1, 1, 6, 6), -torch.inf).index_fill(3, torch.tensor(2), torch.finfo().min)
@@ -407,6 +416,7 @@ def test_a_step_on_a_static_cache_replays_as_a_cuda_graph_would(queries, monkeyp
         torch.testing.assert_close(torch.cat([graph(x, real) for x in rest], 1)[:, -6:], want, atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="an older Transformers")
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt_oss"])
 def test_generate_batch_gives_the_tokens_of_eager(device, name, calls):
     model, ids = tiny_model(name, device).eval(), batch("none", device)["input_ids"][0]

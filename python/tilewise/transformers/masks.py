@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import causal_mask_function, eager_mask, prepare_padding_mask, sdpa_mask
 from transformers.utils.import_utils import is_jit_tracing, is_tracing
 
-from .patterns import read_pattern
+from .patterns import Pattern, read_pattern
 from .visibility import Visibility, of_pattern, with_padding
 
 
@@ -99,8 +99,11 @@ def _described(
     padding = prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if use_vmap or (padding is not None and (padding.shape[:-1] != (batch_size,) or padding.dtype != torch.bool)):
         return None
-    queries, keys = torch.arange(q_length, device=device) + q_offset, torch.arange(kv_length, device=device) + kv_offset
-    if (pattern := read_pattern(mask_function, batch_size, queries, keys)) is None:
+    pattern: Pattern | None = Pattern(right=0)
+    if mask_function is not causal_mask_function:  # knowing that one spares each step of generation five launches
+        queries, keys = (torch.arange(length, device=device) for length in (q_length, kv_length))
+        pattern = read_pattern(mask_function, batch_size, queries + q_offset, keys + kv_offset)
+    if pattern is None:
         return None
     offset = q_offset - kv_offset
     bounded = pattern.left is not None or pattern.right is not None or bool(pattern.runs)

@@ -36,6 +36,8 @@ class Visibility:
         ordered = torch.where((indices >= 0) & (indices < keys), indices, -1).sort().values
         chosen = ordered.masked_fill(ordered.diff(prepend=torch.full_like(ordered[..., :1], -1)) == 0, -1)
         blind = (chosen < 0).all(-1).repeat_interleave(group, 1)
+        if (bias := self.options.get("bias")) is not None:  # `eager` hides all keys of such a row alike, chosen or not
+            blind = blind | (bias == torch.finfo(bias.dtype).min).all(-1)
         return Visibility(self.options | {"key_indices": chosen}, blind if self.blind is None else blind | self.blind)
 
     def with_indices_as_mask(self, keys: int) -> Visibility:
@@ -68,9 +70,9 @@ def with_padding(
     """Hide the keys that are not `real`, `[B, Nk]`, from queries of which the first stands at the key `offset`.
 
     Padding on the right becomes a length, that on the left a range, and holes a mask of one row. If the host
-    `may_read` the tensors, it does so once, and leaves out whichever of those would hide nothing.
+    `may_read` the tensors, it does so, and leaves out whichever of those would hide nothing.
     """
-    if not real.numel():
+    if not real.numel() or (may_read and real.all()):
         return visibility
     keys, marks = real.shape[1], real.byte()
     first, end = marks.argmax(-1), keys - marks.flip(-1).argmax(-1)  # a row of padding alone counts as one hole
@@ -78,8 +80,6 @@ def with_padding(
     if may_read:
         firsts, ends, totals = torch.stack([first, end, marks.sum(-1)]).tolist()
         left, right, holes = max(firsts) > 0, min(ends) < keys, sum(totals) < sum(ends) - sum(firsts)
-        if not (left or right or holes):
-            return visibility
         may_be_blind = holes or not pattern.reaches(max(firsts), min(ends), int(offset), queries)
     options = visibility.options | ({"kv_lens": end} if right else {})
     options |= {"mask": real[:, None, None]} if holes else {}
