@@ -237,6 +237,20 @@ void run_thinned(const char* path, int32_t dtype, Sizes n, Kind kind) {
   }
 }
 
+// The backward pass with a float32 out, and then with scales too.
+void run_converted_gradients(const char* path, int32_t dtype, Sizes n, Kind kind) {
+  Tensors t;
+  tilewise_error error;
+  tilewise_attention_args a = forward_call(t, dtype, n, kind);
+  a.path = path;
+  a.out = t.filled(TILEWISE_FLOAT32, {a.out.shape, a.out.shape + a.out.rank});
+  add_gradients(a, t);
+  record(tilewise_cuda_attention_backward(&a, &error), error);
+  a.k_scales = t.filled(TILEWISE_FLOAT32, {a.k.shape, a.k.shape + a.k.rank});
+  a.q_scale = {1, 0.5};
+  record(tilewise_cuda_attention_backward(&a, &error), error);
+}
+
 // A reset makes the driver forget that a kernel may have much shared memory. These calls need no workspace.
 void run_around_reset() {
   for (int round = 0; round < 2; ++round, require(cudaDeviceReset())) {
@@ -286,8 +300,11 @@ int main(int argc, char** argv) {
       run_masks(path, dtype, sizes);
     for (const int64_t d : {64, 128}) run_serving(path, dtype, d);
     if (std::strcmp(path, "cuda:sm90") != 0) run_narrow_caches(path, dtype);
-    for (const Sizes sizes : {Sizes{131, 70, 64}, {67, 331, 128}, {70, 133, 256}}) {
+    for (const Sizes sizes : {Sizes{131, 70, 64}, {67, 331, 128}, {70, 133, 256}, {67, 131, 264}}) {
       for (const Kind kind : {kPlain, kMask, kBadPacked}) run_thinned(path, dtype, sizes, kind);
+    }
+    for (const Sizes sizes : {Sizes{131, 70, 40}, {67, 131, 264}}) {
+      for (const Kind kind : {kEveryOption, kBadPacked}) run_converted_gradients(path, dtype, sizes, kind);
     }
     run_merge(dtype);
   }

@@ -40,9 +40,8 @@ struct Shape : Roles<kWanted> {
   static_assert(kSharedBytes <= 99 * 1024);
 };
 
-// For heads that are too wide for that. A block forms a slice of the columns of one gradient, which blockIdx.y picks.
-// It keeps no own tile: the operands of S and dP are read anew in each step, and only that slice of a streamed tile
-// stays.
+// For wider heads. A block forms a slice of the columns of one gradient, which blockIdx.y picks. It keeps no own tile:
+// the operands of S and dP are read anew in each step, and only that slice of a streamed tile stays.
 template <class Element, Gradients kWanted>
 struct SlicedShape : Roles<kWanted> {
   using T = Element;

@@ -6,7 +6,7 @@
 namespace tilewise::cuda::gradient {
 namespace {
 
-constexpr int kWarps = 8, kShortestRun = 512, kColumnsPerWarp = 256;
+constexpr int kWarps = 8, kShortestRun = 512, kColumnsPerWarp = 128;
 
 // The fewest equal parts of at most `most_heads` that give each multiprocessor three tiles.
 int count_head_parts(const Problem& p, int64_t most_heads) {
@@ -34,7 +34,7 @@ View parts_view(const Problem& p, int parts, int columns, tilewise_dtype dtype, 
 
 TILEWISE_INLINE int64_t key_rows(const Problem& p) { return (p.cu_seqlens_k ? 1 : p.batch) * p.kv_heads * p.nk; }
 
-// A warp takes one row of each gradient at a time, or kColumnsPerWarp of it. T is the format of the arithmetic.
+// A warp takes kColumnsPerWarp of one row of each gradient at a time. T is the format of the arithmetic.
 template <class Part, class T>
 __global__ void add_up_kernel(const __grid_constant__ Problem p, int parts, View dk, View dv) {
   constexpr int kPerLane = kColumnsPerWarp / 32;
@@ -50,14 +50,14 @@ __global__ void add_up_kernel(const __grid_constant__ Problem p, int parts, View
         TILEWISE_UNROLL
         for (int i = 0; i < kPerLane; ++i) sum[i] += start + 32 * i < columns ? to_float(first[32 * i]) : 0;
       }
+      T* first = to.at<T>(batch, head, row, start);
       TILEWISE_UNROLL
       for (int i = 0; i < kPerLane; ++i) {
         const int column = start + 32 * i;
-        if (column >= columns) continue;
         if constexpr (std::is_same_v<T, float>) {
-          store_scaled(to, scale, batch, head, row, column, sum[i]);
+          if (column < columns) store_scaled(to, scale, batch, head, row, column, sum[i]);
         } else {
-          *to.at<T>(batch, head, row, column) = from_float<T>(sum[i]);
+          if (column < columns) first[32 * i * to.stride[3]] = from_float<T>(sum[i]);
         }
       }
     };

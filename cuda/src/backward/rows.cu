@@ -226,10 +226,10 @@ void sum_over_broadcast_axes(const float* terms, const int64_t (&extent)[3], con
 
 const char* size_obstacle(const Problem& p) {
   if (p.nq > kMaxLength || p.nk > kMaxLength) return "the backward pass takes at most 2^29 queries and 2^29 keys";
-  // No kernel has tiles of fewer than 32 rows. A double cannot overflow here.
+  // No kernel has tiles of fewer than 64 rows, nor more than three blocks for each. A double cannot overflow here.
   const double rows = std::max(p.nq, p.nk), sequences = p.batch, heads = std::max(p.q_heads, p.kv_heads);
   const double padded = (p.cu_seqlens_q ? rows : sequences * rows) + sequences * kRowTile;
-  return heads * padded / 32 < 0x1p31 ? nullptr : "the backward pass takes fewer than 2^36 rows over all heads";
+  return heads * padded / 16 < 0x1p31 ? nullptr : "the backward pass takes fewer than 2^35 rows over all heads";
 }
 
 }  // namespace tilewise::cuda::gradient

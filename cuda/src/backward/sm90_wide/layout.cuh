@@ -20,7 +20,7 @@ constexpr int kRows = 64;  // of an own tile and of a streamed one
 constexpr int kWidest = 512, kSlabColumns = kConsumers * kPanelColumns, kSlabs = kWidest / kSlabColumns;
 
 struct alignas(1024) Slab {
-  char panel[kConsumers][1][kRows * kPanelRowBytes];
+  char panel[kConsumers][1][kRows * kPanelRowBytes];  // each warpgroup's share of the gradient is a tile of one panel
 };
 
 template <class Element, Gradients kWanted>
