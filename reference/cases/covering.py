@@ -17,6 +17,7 @@ import numpy as np
 from ..contract.formats import FP8, Array
 from ..contract.options import OPTIONS
 from .drawn import SWITCHES, Dice, DrawnCase, Row
+from .focused import ExtremeDice, ModelDice
 from .limits import PACKED, Limits, Shape
 from .twisted import CELLS, TwistedDice, combinations_in
 
@@ -24,7 +25,7 @@ _DRAWS = {2: 900, 3: 3500}  # by the number of features that must meet
 _MAIN_WEIGHT = 120  # of a combination of main features, against one that has a detail
 _USUAL_HEADS = {(32, 32), (64, 64), (128, 128), (192, 128), (256, 256), (512, 512), (576, 512)}
 _NEARLY = 0.85  # of the most that another row promises, at which a row is taken
-_DRAWS_A_MILLISECOND, _WEIGHT_OF_THREE = 0.35, 4  # for the twisted calls; four facts that meet weigh 1
+_WEIGHT_OF_FEWER = 4  # of a combination in the small calls, against one with a further fact
 
 
 def _regime(row: Row) -> Hashable:
@@ -124,15 +125,17 @@ class _Choice:
         self.open[self.cells[index]] = 0
 
 
-def _most_telling(rows: list[Row], cells: Sequence[Array] | Array, worths: Array, budget: float) -> list[Row]:
+def _most_telling(
+    rows: list[Row], cells: Sequence[Array] | Array, worths: Array, budget: float, thrift: float = 1
+) -> list[Row]:
     """Rows to take within the budget. `cells` are each row's combinations, and `worths` falls to 0 for those covered.
 
     A row with many combinations has many options, which hide each other's faults and keep a kernel off its fast paths,
     so each counts for less. Those of the dear backward pass count twice. A row's gain only falls, so it is looked at
-    again only when it promises more than any other.
+    again only when it promises more than any other. With less `thrift`, dear rows wait less long for their turn.
     """
     costs = np.array([_cost(row) for row in rows])
-    prices = costs * np.sqrt([len(each) for each in cells]) / [1 + row.backward for row in rows]
+    prices = costs**thrift * np.sqrt([len(each) for each in cells]) / [1 + row.backward for row in rows]
     queue = [(-math.inf, index) for index in np.flatnonzero(costs <= budget / 3).tolist()]
     taken = []
     while queue:
@@ -168,16 +171,34 @@ def _breadth(limits: Limits) -> float:
     return len(limits.dtypes) * (1 + limits.backward / 4) + min(extended + len(limits.kv_dtypes), 8) / 2
 
 
+def _small(dice: TwistedDice, budget: float, draws: float, thrift: float = 1) -> list[Row]:
+    """`budget` is in milliseconds for each option that the target takes, and `draws` are for each millisecond."""
+    budget *= min(len(dice.taken) + 4, 16)
+    rows = [row for row in (dice.row() for _ in range(int(budget * draws))) if row.is_inside(dice.limits)]
+    worths = np.repeat(np.array([_WEIGHT_OF_FEWER, 1], np.int8), CELLS)
+    facts = [dice.facts(row) for row in rows]
+    cells, sure = combinations_in(facts), dict[Hashable, Row]()
+    for cost, index in sorted((_cost(row), index) for index, row in enumerate(rows) if facts[index].sure):
+        if facts[index].sure not in sure and cost <= budget / 3:
+            sure[facts[index].sure] = rows[index]
+            worths[cells[index]] = 0
+            budget -= cost
+    return [*sure.values(), *_most_telling(rows, cells, worths, budget, thrift)]
+
+
 def _twisted(limits: Limits, seed: int) -> list[Row]:
-    dice = TwistedDice(limits, f"{seed} twisted")
-    budget = min(len(dice.taken) + 4, 16) * (380 * _breadth(limits) - 180)
-    rows = [row for row in (dice.row() for _ in range(int(budget * _DRAWS_A_MILLISECOND))) if row.is_inside(limits)]
-    worths = np.repeat(np.array([_WEIGHT_OF_THREE, 1], np.int8), CELLS)
-    return _most_telling(rows, combinations_in(rows), worths, budget)
+    breadth = _breadth(limits)
+    return [
+        *_small(
+            TwistedDice(limits, f"{seed} twisted"), max(370 * breadth - 380 - 80 * limits.backward, 150 * breadth), 0.35
+        ),
+        *_small(ModelDice(limits, f"{seed} models"), max(100 * breadth - 130, 35 * breadth), 0.9, thrift=0.5),
+        *_small(ExtremeDice(limits, f"{seed} extremes"), 22 * breadth * (1 + 1.3 * limits.backward), 0.8),
+    ]
 
 
 def covering(limits: Limits, seed: int, quick: bool = False) -> list[DrawnCase]:
-    """The cases in which pairs of values meet, and unless `quick`, then those for triples and the twisted ones."""
+    """The cases in which pairs of values meet, and unless `quick`, then those for triples and the small ones."""
     pairs = _array(limits, seed, 2, [])
     more = [] if quick else [*_array(limits, seed, 3, pairs), *_twisted(limits, seed)]
     return [*(row.case(limits, quick=True) for row in pairs), *(row.case(limits) for row in more)]

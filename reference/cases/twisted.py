@@ -9,9 +9,11 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from functools import cache
 from itertools import combinations, product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,10 +24,10 @@ from .limits import PACKED, Limits, Shape
 from .storage import SIDE_VIEWS, VIEWS
 
 CELLS = 2**23
-"""The numbers of combinations of three facts lie below this, and those of four from it to its double."""
+"""The numbers of the smaller combinations lie below this, and those of the larger ones from it to its double."""
 
 _STEPS = ((1, 1),) * 4 + ((2, 4), (5, 8)) * 2 + ((9, 16),)
-_QUERIES = (*_STEPS, (17, 64), (17, 64), (65, 128), (129, 300)) * 3 + ((513, 1100), (2049, 2200))
+_QUERIES = (*_STEPS, (17, 64), (17, 64), (65, 128), (129, 300)) * 3 + ((65, 65), (65, 65), (513, 1100), (2049, 2200))
 _KEYS = (
     (1, 15),
     (16, 64),
@@ -45,13 +47,29 @@ _OTHER_HEADS = (
     *((d, d) for d in (20, 37, 50, 100, 127, 130, 320, 384, 576, 1024)),
     *((64, 32), (96, 64), (128, 64), (128, 96), (256, 128), (320, 256), (32, 64), (64, 128), (64, 256), (128, 256)),
 )
-_VIEWS = (*[name for name in VIEWS if name not in ("reversed", "latent", *SIDE_VIEWS)], *["bnhd"] * 4, "shared")
+_VIEWS = (
+    *[name for name in VIEWS if name not in ("reversed", "latent", *SIDE_VIEWS)],
+    *["bnhd"] * 4,
+    *["shared", "fused"] * 2,
+)
 _VIEWS_OF = {"side": "mask bias", "padded": "mask bias", "expanded": "mask bias", "sliced": "page_table key_indices"}
 _OF_SERVERS = (PACKED, "scale", "window", "softcap", "alibi_slopes", "sinks", "qv", "key_indices")
 _PARTS = {part: [name for name in TWISTS if TWISTS[name].part == part] for part in (x.part for x in TWISTS.values())}
 _SHARES = {"scores": 0.45, "storage": 0.3, "lengths": 0.65, "hiding": 0.75}  # of the calls that can have such a twist
-_STRICT_SHARE, _BACKWARD_SHARE = 0.09, 0.4
-_DULL = frozenset(("keyless", "flat", "axes-bhq1", "axes-b111", "window-zero", "hidden-best", "high", "products"))
+_STRICT_SHARE, _BACKWARD_SHARE = 0.06, 0.4
+DULL = frozenset(("keyless", "flat", "axes-bhq1", "axes-b111", "window-zero", "hidden-best", "high", "products"))
+
+
+class Facts(NamedTuple):
+    """What holds of a call. A combination has `size` facts, of which one may be a detail, and counts for one `kind`."""
+
+    main: list[Hashable]  # those that choose a path
+    details: list[Hashable]
+    kind: Hashable
+    size: int = 3
+    larger: bool = True  # whether those of one more fact count too
+    pairs: bool = False  # whether two details count as a combination
+    sure: Hashable = None  # for each value of this, one call is taken before all others
 
 
 class TwistedDice(Dice):
@@ -79,6 +97,9 @@ class TwistedDice(Dice):
         if view := not self.limits.contiguous and self.random() < 0.4 and self._view(row):
             settings["view"] = view
         row = row._replace(settings=settings)
+        if settings.get("view") == "fused" and self.random() < 0.7:  # one projection gives as many keys as queries
+            n = min(max(row.shape.nq, row.shape.nk), self.pick((24, 64, 65, 128)))
+            row = row._replace(shape=self.limits.fit(replace(row.shape, nq=n, nk=n), square=n))
         strict = not row.backward and self.random() < _STRICT_SHARE
         if twists := self._twists(row, strict):
             settings["twist"] = twists
@@ -105,9 +126,10 @@ class TwistedDice(Dice):
     def _twists(self, row: Row, strict: bool) -> tuple[str, ...]:
         """A strict call has one for which the strict tier asks more, and few others, which the core tier has."""
         outline = row.outline(self.limits)
-        chosen: dict[str, str] = {}
+        top_left = "q_offset" in row.present and self.random() < 0.3  # as PyTorch aligns
+        chosen = {"q_offset": "offset-zero"} if top_left and row.shape.nq > 1 else {}
         for part, names in _PARTS.items():
-            if self.random() < _SHARES.get(part, 0.6) / (1 + 2 * strict):
+            if part not in chosen and self.random() < _SHARES.get(part, 0.6) / (1 + 2 * strict):
                 fitting = [name for name in names if not TWISTS[name].strict and TWISTS[name].fits(outline)]
                 chosen |= {part: self._rare(fitting)} if fitting else {}
         if strict:
@@ -139,21 +161,33 @@ class TwistedDice(Dice):
             b, hkv, group = (min(n, self.pick((1, 2, 2, n, n, n))) for n in (b, hkv, group))
         return self.limits.fit(Shape(b, hkv * group, hkv, nq, nk, d, dv), square=nk, turn=self.pick(range(12)))
 
+    @staticmethod
+    def facts(row: Row) -> Facts:
+        """The backward pass and the strict tier are kinds of their own. So are calls that would hide most faults,
+        since they stand in for no other. Those and the strict ones have no fours."""
+        dull = row.shape.nk < 16 or not DULL.isdisjoint(row.settings.get("twist", ()))
+        return Facts(*_facts(row), (row.backward, row.strict, dull), larger=not row.strict and not dull)
+
+
+def storage_of(row: Row) -> Hashable:
+    present = row.present
+    return "storage", PACKED in present, "page_table" in present, "kv_lens" in present and PACKED not in present
+
 
 def _facts(row: Row) -> tuple[list[Hashable], list[Hashable]]:
-    """Those that choose a path, and the details."""
     s, present, settings = row.shape, row.present, row.settings
     group, head = s.hq // s.hkv, (s.d, s.dv)
     sizes = {"batch": s.b > 1, "group": group > 1, "KV heads": s.hkv > 1, "views": "view" in settings}
     main: list[Hashable] = [
         ("queries", bisect_left((1, 8, 64), s.nq)),
-        ("storage", PACKED in present, "page_table" in present, "kv_lens" in present and PACKED not in present),
+        storage_of(row),
         head if head in _MAIN_HEADS else ("another head size", s.d == s.dv),
         ("keys", bisect_left((128, 512), s.nk)),
         row.dtype,
         *filter(sizes.get, sizes),
         *(name for name in SWITCHES if name in present),
         *[("kv", settings.get("kv"))] * ("kv" in settings),
+        *["top-left"] * ("offset-zero" in settings.get("twist", ())),
         *["not causal"] * ("causal" not in present),
     ]
     rare = {
@@ -164,7 +198,8 @@ def _facts(row: Row) -> tuple[list[Hashable], list[Hashable]]:
         ("heads", bisect_left((32, 64), s.hq)): s.hq > 16,
         ("head", bisect_left((31, 64, 128, 256), s.d), s.d % 8 > 0, s.d > s.dv, s.d < s.dv): head not in _MAIN_HEADS,
         ("page", bisect_left((1, 15, 16, 63, 128), page := settings.get("page_size", 0)), page & (page - 1) > 0): page,
-        ("last tile", s.nk % 32): s.nk % 32 < 2,
+        ("last tile", s.nk % 32, s.nk % 128 == 64): s.nk % 32 < 2,
+        "lone last row": s.nq > 1 and s.nq % 64 == 1,
         ("lengths", s.nq == s.nk): s.nq >= s.nk,
         ("many queries", s.nq > 512): s.nq > 128,
     }
@@ -181,21 +216,17 @@ def _members(main: int, details: int, size: int) -> Array:
     return np.array([*combinations(range(main), size), *with_a_detail], np.intp).reshape(-1, size).T
 
 
-def combinations_in(rows: list[Row]) -> list[Array]:
-    """For each row, a number for each three and each four of its facts. A few combinations share a number.
-
-    The backward pass and the strict tier have numbers of their own. So have calls that would hide most faults, since
-    they stand in for no other. Those and the strict ones have no fours.
-    """
+def combinations_in(calls: Iterable[Facts]) -> list[Array]:
+    """For each call, a number for each combination of its facts. A few combinations share a number."""
     codes = iter((np.random.PCG64(0).random_raw(1024) % CELLS).tolist())
     known: dict[Hashable, int] = {}
     found = []
-    for row in rows:
-        main, details = _facts(row)
-        dull = row.shape.nk < 16 or not _DULL.isdisjoint(row.settings.get("twist", ()))
-        facts = [*main, *details, (row.backward, row.strict, dull)]
+    for call in calls:
+        facts, main, details = [*call.main, *call.details, ("kind", call.kind)], len(call.main), len(call.details)
         known |= {fact: next(codes) for fact in facts if fact not in known}
         numbers = np.array([known[fact] for fact in facts], np.int32)
-        threes, fours = (numbers[_members(len(main), len(details), n)].sum(0, np.int32) + numbers[-1] for n in (3, 4))
-        found.append(np.concatenate([threes % CELLS, *[fours % CELLS + CELLS] * (not row.strict and not dull)]))
+        groups = [(_members(main, details, call.size), 0)]
+        groups += [(_members(main, details, call.size + 1), CELLS)] * call.larger
+        groups += [(_members(details, 0, 2) + main, 0)] if call.pairs else []
+        found.append(np.concatenate([(numbers[x].sum(0, np.int32) + numbers[-1]) % CELLS + at for x, at in groups]))
     return found

@@ -2,6 +2,7 @@
 
 import pickle
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from tilewise.reference.cases.drawn import from_id
 from tilewise.reference.cases.families.twists import TWISTS
 from tilewise.reference.contract import slicing
 from tilewise.reference.contract.call import Call
+from tilewise.reference.contract.formats import FP8
 from tilewise.reference.contract.problem import Problem
 
 
@@ -45,6 +47,23 @@ def test_the_work_stays_affordable(quick, calls, scores, elements):
     shapes = [case.shape for case in covering(EVERYTHING, 6, quick)]
     assert len(shapes) <= calls and sum(s.scores for s in shapes) <= scores
     assert sum(s.b * (s.hq * s.nq + s.hkv * s.nk) * (s.d + s.dv) for s in shapes) <= elements
+
+
+def test_wide_groups_meet_causal_drafts_in_every_dtype_with_and_without_pages():
+    limits = Limits(("bfloat16", FP8), options=frozenset(TAKEN), backward=False)
+    cases = [case for case in covering(limits, 2) if 2 <= case.shape.nq <= 4 and "causal" in case.options]
+    met = {(case.shape.hq // case.shape.hkv, case.dtype, "page_table" in case.options) for case in cases}
+    assert met >= set(product((16, 32, 64, 128), limits.dtypes, (False, True)))
+
+
+def test_extreme_scores_meet_each_option_and_last_tile_in_both_passes():
+    cases, options = covering(Limits(), 2), ("causal", "window", "mask", "bias", "sinks", "kv_lens")
+    low = [case for case in cases if case.variant.arguments.get("level", 0) < 0 and "softcap" not in case.options]
+    met = {(case.backward, name, case.shape.nk % 128) for case in low for name in case.options}
+    assert met >= set(product((False, True), options, (0, 64)))
+    huge = [case for case in cases if "spikes" in case.variant.arguments.get("twist", ()) and "softcap" in case.options]
+    assert {case.dtype for case in huge if "page_table" in case.options} == set(Limits().dtypes)
+    assert any(case.backward for case in huge)
 
 
 def test_the_shapes_change_with_the_seed():

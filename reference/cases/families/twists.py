@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...contract.formats import Array
+from ...contract.formats import EIGHT_BIT, Array
 from ...contract.scales import SCALES
 from ..coding import SHAPES
 from ..limits import PACKED, Shape
@@ -357,6 +357,18 @@ def _huge(scene: Scene) -> None:
     scene.lift(2.0**18 * scene.draw.uniform(0.25, 1, scene.shape.nk), scene.draw.one_of(1, -1))
 
 
+def _spikes(scene: Scene) -> None:
+    """A few products pass the largest float16, with either sign, and any cap many times over. Some rows have none.
+
+    They are smaller in 8 bits, where they would leave no codes for the other channels.
+    """
+    s, draw = scene.shape, scene.draw
+    height = 600 if (scene.kv or scene.format) in EIGHT_BIT else 8800
+    keys = draw.chance(0.06, s.nk) | (scene.keys == scene.last_seen[..., :1]) | (scene.keys == scene.lengths - 1)
+    turn = np.arange(s.b * s.hq * s.nq).reshape(scene.q.shape[:3])
+    scene.lift(height * draw.uniform(0.95, 1, s.nk) * keys, np.array([1, -1, 0, 1, 0])[turn % 5])
+
+
 _LEVEL = "level codes"
 _FAR = f"{_LEVEL} backward softcap alibi_slopes"  # in the core tier, scores stay within 10^4
 _add(
@@ -372,6 +384,7 @@ _add(
         "zeros": _zero_queries,
     },
 )
+_add("scores", "", "level", twists={"spikes": _spikes})
 _add("scores", "", _FAR, twists={"hidden-best": partial(_hidden_best, -9990, 9900), "high": lambda x: x.lift(9000.0)})
 _add("scores", "", f"{_FAR} scale", twists={"products": partial(rounding.common_offset, level=9000)})
 _add("scores", "", f"{_LEVEL} backward dropout qv", twists={"flat": rounding.flat_sum})
@@ -379,7 +392,7 @@ _add(
     "scores",
     "softcap",
     _LEVEL,
-    twists={"over-cap": partial(_beyond_the_cap, 60, 0.2), "under-cap": partial(_beyond_the_cap, -3, 1)},
+    twists={"over-cap": partial(_beyond_the_cap, 120, 0.2), "under-cap": partial(_beyond_the_cap, -3, 1)},
 )
 _add(
     "scores",
