@@ -10,6 +10,7 @@
 #include "device.h"
 #include "families.h"
 #include "feature_set.h"
+#include "sm90_fp8/family.h"
 
 namespace tilewise::cuda {
 namespace {
@@ -33,6 +34,7 @@ constexpr Family kSm80Forward[] = {
 
 constexpr Family kSm90Forward[] = {
     {kWideHeads | kQv | kKeyIndices, sm90_wide::obstacle, sm90_wide::workspace_size, sm90_wide::forward},
+    {kFp8Arithmetic | kOutDtype | kScales, sm90_fp8::obstacle, sm90::workspace_size, sm90::forward},
     {kKeyRanges | kDropout, sm90::obstacle, sm90::workspace_size, sm90::forward},
 };
 

@@ -251,6 +251,30 @@ void run_converted_gradients(const char* path, int32_t dtype, Sizes n, Kind kind
   record(tilewise_cuda_attention_backward(&a, &error), error);
 }
 
+void run_fp8(const char* path, Sizes n, Kind kind, bool scales_tokens) {
+  Tensors t;
+  tilewise_error error;
+  tilewise_attention_args a = forward_call(t, TILEWISE_FLOAT8_E4M3FN, n, kind);
+  a.path = path;
+  a.out = t.filled(TILEWISE_BFLOAT16, {a.q.shape, a.q.shape + a.q.rank});
+  const auto of_each_token = [&](const tilewise_tensor& x) {
+    std::vector<int64_t> shape(x.shape, x.shape + x.rank);
+    shape.back() = 1;
+    return t.filled(TILEWISE_FLOAT32, shape);
+  };
+  if (scales_tokens) a.q_scales = of_each_token(a.q), a.k_scales = of_each_token(a.k);
+  record(tilewise_cuda_attention(&a, &error), error);
+}
+
+void run_fp8(const char* path) {
+  for (const bool scales_tokens : {false, true}) {
+    for (const Kind kind : {kPlain, kPaged, kBadPacked}) {
+      for (const int64_t d : {48, 128, 256}) run_fp8(path, {261, 700, d}, kind, scales_tokens);
+    }
+    run_fp8(path, {70, 133, 128, 400}, kPlain, scales_tokens);
+  }
+}
+
 // A reset makes the driver forget that a kernel may have much shared memory. These calls need no workspace.
 void run_around_reset() {
   for (int round = 0; round < 2; ++round, require(cudaDeviceReset())) {
@@ -306,6 +330,7 @@ int main(int argc, char** argv) {
     for (const Sizes sizes : {Sizes{131, 70, 40}, {67, 131, 264}}) {
       for (const Kind kind : {kEveryOption, kBadPacked}) run_converted_gradients(path, dtype, sizes, kind);
     }
+    if (std::strcmp(path, "cuda:sm90") == 0) run_fp8(path);
     run_merge(dtype);
   }
   std::printf("%d calls ran, and %d were outside their path's limits\n", ran, refused);

@@ -8,6 +8,7 @@
 #include "device.h"
 #include "entry_plan.h"
 #include "families.h"
+#include "sm90_fp8/variants.cuh"
 #include "variant.cuh"
 
 namespace tilewise::cuda::sm90 {
@@ -21,6 +22,28 @@ constexpr int64_t kMostListedQueries = 256;
 constexpr double kLeastListedCache = 96 << 20;
 // Looking through a finer block mask would take the producer longer than the products that it could save.
 constexpr int64_t kSmallestSkippedBlock = 256;
+
+// A tensor as the copy engine sees it, which moves FP8 elements in pairs.
+struct Mapped {
+  View view;
+  Extents size;
+  bool has_whole_pairs = true;
+
+  Mapped(const View& of, const Extents& extents) : view(of), size(extents) {
+    if (view.dtype != TILEWISE_FLOAT8_E4M3FN) return;
+    const int64_t counts[] = {size.batch, size.heads, size.rows};
+    for (int axis = 0; axis < 3; ++axis) {
+      has_whole_pairs &= counts[axis] <= 1 || view.stride[axis] % 2 == 0;
+      view.stride[axis] /= 2;
+    }
+    size.columns /= 2;
+  }
+
+  bool fits() const { return !view || (has_whole_pairs && is_mappable(view, size)); }
+  CUtensorMap map(int box_rows) const { return make_tensor_map(view, size, box_rows); }
+};
+
+bool is_fp8(const Problem& p) { return p.arithmetic == TILEWISE_FLOAT8_E4M3FN; }
 
 int64_t row_tiles(const Problem& p, int rows) {
   return p.cu_seqlens_q ? slot_count(p.nq, p.batch, rows) : ceil_div(p.nq, rows);
@@ -36,13 +59,14 @@ const std::vector<Variant>& variants_of(const Problem& p) {
   if (thinning_of(p) != Thinning::kNone) return thinned_variants(p.arithmetic);
   if (p.arithmetic == TILEWISE_FLOAT16) return float16_variants();
   if (p.arithmetic == TILEWISE_BFLOAT16) return bfloat16_variants();
+  if (is_fp8(p)) return sm90_fp8::variants(p.out.dtype);
   throw UnhandledFormat{p.arithmetic};
 }
 
 // Whether this is a serving batch: packed sequences whose keys are mostly in a cache. Prompts alone do without a list.
 bool suits_list(const Problem& p) {
   if (!p.cu_seqlens_q || p.batch > kMostListed || p.tuning.tile_rows || p.tuning.tile_keys) return false;
-  if (p.dropout.active || (p.range_count && std::max(p.d, p.dv) > kWidestRangedList)) return false;
+  if (is_fp8(p) || p.dropout.active || (p.range_count && std::max(p.d, p.dv) > kWidestRangedList)) return false;
   const double most_tiles = double(p.batch) * p.q_heads * ceil_div(p.nq, kGroupRows);  // whatever the indices hold
   return most_tiles < 1 << 30 && (p.page_table ? p.nk > 0 && p.nq <= kMostListedQueries * p.batch : p.nk >= 2 * p.nq);
 }
@@ -50,7 +74,7 @@ bool suits_list(const Problem& p) {
 Scores scores_needed(const Problem& p, const Variant& variant) {
   if (splits_blocks(p, variant)) return Scores::kAny;
   if (p.bias || p.mask) return can_load_entries(p) ? Scores::kLoaded : Scores::kAny;
-  return has_plain_scores(p) ? Scores::kPlain : Scores::kChanged;
+  return has_plain_scores(p) && !sm90_fp8::scales_tokens(p) ? Scores::kPlain : Scores::kChanged;
 }
 
 // An experiment on tile sizes must not be handed a kernel for wider heads, just because that one has its tile.
@@ -129,17 +153,17 @@ Params make_params(const Problem& p, const Variant& variant) {
   Params params{};
   params.problem = p;
   params.schedule = plan_schedule(p, variant);
-  params.is_plain = has_plain_scores(p);
+  params.is_plain = has_plain_scores(p) && !is_fp8(p);  // in FP8 each tile has a unit of its own
   params.unit = ScoreUnit::of(params.is_plain ? p.scale : 1);
   params.piece_keys = p.page_table ? std::gcd<int64_t>(p.page_size, variant.keys) : variant.keys;
   params.block_rows = std::min<int64_t>(p.block_rows, kMaxLength);
   params.block_keys = std::min<int64_t>(p.block_keys, kMaxLength);
   params.skips_blocks = p.block_mask && int64_t{params.block_rows} * params.block_keys >= kSmallestSkippedBlock;
   params.tests_blocks = splits_blocks(p, variant);
-  params.q = make_tensor_map(p.q, query_extents(p, p.d), kGroupRows);
+  params.q = Mapped(p.q, query_extents(p, p.d)).map(kGroupRows);
   if (p.nk > 0) {  // there may be pages, but an empty table
-    params.k = make_tensor_map(p.k, key_extents(p, p.d), params.piece_keys);
-    params.v = make_tensor_map(p.v, key_extents(p, p.dv), params.piece_keys);
+    params.k = Mapped(p.k, key_extents(p, p.d)).map(params.piece_keys);
+    params.v = Mapped(p.v, key_extents(p, p.dv)).map(params.piece_keys);
   }
   params.out = make_tensor_map(p.out, query_extents(p, p.dv), kWarpRows);
   return params;
@@ -180,8 +204,8 @@ struct Plan {
 
 const char* obstacle(const Problem& p) {
   if (p.d % 8 != 0 || p.dv % 8 != 0) return "the head sizes must be multiples of 8";
-  if (!is_mappable(p.q, query_extents(p, p.d)) || !is_mappable(p.out, query_extents(p, p.dv)) ||
-      !is_mappable(p.k, key_extents(p, p.d)) || !is_mappable(p.v, key_extents(p, p.dv))) {
+  if (!Mapped(p.q, query_extents(p, p.d)).fits() || !is_mappable(p.out, query_extents(p, p.dv)) ||
+      !Mapped(p.k, key_extents(p, p.d)).fits() || !Mapped(p.v, key_extents(p, p.dv)).fits()) {
     return "the rows of q, k, v and out must be contiguous and start on 16 bytes, with no negative stride";
   }
   if (std::max(p.nq, p.nk) >= kMaxLength) return "there must be fewer than 2^29 queries and keys";

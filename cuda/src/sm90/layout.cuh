@@ -66,6 +66,7 @@ struct Shape {
 
   // A shape that derives from this one may replace these.
   static constexpr int kMoreTileReaders = 0;  // warps, besides the loaders
+  static constexpr bool kLoaderWipes = true;  // what follows the last key of a sequence, in V
   struct Note {};                             // what else the planner works out for a tile, by Note::of
 };
 

@@ -68,7 +68,7 @@ class Loader {
     const Corner at = paged
                           ? find_piece(tile, key + lane_index() * params_.piece_keys)
                           : Corner{0, tile.k_begin + key, tile.kv_head, params_.problem.cu_seqlens_k ? 0 : tile.batch};
-    const bool must_clean = loads_values_ && uniform(ends_in_garbage(tile, key));
+    const bool must_clean = S::kLoaderWipes && loads_values_ && uniform(ends_in_garbage(tile, key));
     Barrier& full = ring_.acquire(stage_);
     Barrier& landed = must_clean ? shared_.v_landed : full;
     in_one_lane([&] {

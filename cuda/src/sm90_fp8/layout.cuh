@@ -1,0 +1,66 @@
+// What FP8 changes in the shape of a Hopper kernel, and adds to its shared memory.
+#pragma once
+
+#include "common/scores.cuh"
+#include "variants.cuh"
+#include "weights.cuh"
+
+namespace tilewise::cuda::sm90_fp8 {
+
+using sm90::Scores;
+using sm90::Tile;
+
+constexpr int kBlockKeys = 128;  // the budget lets a sum stay in the tensor core for at most 256
+constexpr int kTransposers = 2;  // warps
+
+// What a tile's scales come to, apart from those of single tokens.
+struct alignas(16) Factors {
+  ScoreUnit unit;  // what the softmax applies to the scores
+  float early;     // what must be applied before it, or 1
+  float of_out;
+
+  TILEWISE_DEVICE static Factors of(const Problem& p, const Tile& tile) {
+    const auto at = [&](const Scale& scale, int head) {
+      return scale.runs ? *scale.runs.at<const float>(tile.batch, head) : scale.number;
+    };
+    const float of_q = scales_queries(p) ? 1 : at(p.q_scale, tile.head);
+    const float of_k = scales_keys(p) ? 1 : at(p.k_scale, tile.kv_head);
+    const float factor = p.scale * of_q * of_k, of_out = at(p.v_scale, tile.kv_head) * (1 / GainedSoftmax::kGain);
+    if (p.softcap != 0) {
+      return {GainedSoftmax::unit_of(1), clamp(__fdividef(factor, p.softcap), -FLT_MAX, FLT_MAX), of_out};
+    }
+    const bool is_plain = factor > 0x1p-60f && factor < 0x1p60f && !p.alibi_slopes;  // as in has_plain_scores
+    return {GainedSoftmax::unit_of(is_plain ? factor : 1), is_plain ? 1 : factor, of_out};
+  }
+};
+
+// A panel holds 128 columns.
+template <int kHeadWidth, int kConsumerGroups, Scores kScoreKind = Scores::kPlain>
+struct Shape : sm90::Shape<kHeadWidth, kConsumerGroups, kBlockKeys, kScoreKind> {
+  // Turns keep two or three warpgroups from all wanting the tensor cores at once. Four do better without.
+  static constexpr bool kTakesTurns = kConsumerGroups < 4;
+  static constexpr int kPanels = ceil_div(kHeadWidth, kPanelRowBytes);
+  static constexpr int kStages = kPanels == 1 ? 4 : 2;
+  static constexpr int kQueryStages = 2;
+  static constexpr bool kHoldsQueries = false;
+  static constexpr int kMoreTileReaders = kTransposers - 1;  // one warp does the work of both loaders
+  static constexpr bool kLoaderWipes = false;                // a transposer does
+  using Note = Factors;
+};
+
+template <class S>
+struct Shared : sm90::Shared<S> {
+  static constexpr bool kHasKeyScales = S::kScores != Scores::kPlain;
+
+  alignas(16) float key_scales[S::kStages][kHasKeyScales ? S::kKeys : 4];  // they share the stages of V
+  Barrier transposed[S::kStages];                                          // V and those scales are ready
+  Barrier scales_read[S::kStages];
+
+  TILEWISE_DEVICE void init() {
+    for (Barrier& barrier : transposed) barrier.init(kTransposers * 32);
+    for (Barrier& barrier : scales_read) barrier.init(S::kGroups * kWarpgroup);
+    sm90::Shared<S>::init();
+  }
+};
+
+}  // namespace tilewise::cuda::sm90_fp8
