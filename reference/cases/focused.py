@@ -37,6 +37,7 @@ _PAGE_SIZES = (1, 8, 16, 16, 32, 64, 64, 128, 256)
 _WIDE = (16, 32, 64, 128)  # groups that fill a tile of rows
 _DETOURS = frozenset(SWITCHES) - {"causal", "scale", "qv", "out_dtype", *SCALES.values()}  # from the fastest kernels
 _SHORT_KEYS = (*[(17, 64), (65, 160)] * 3, (257, 600))
+_FEWEST_KEYS = ((17, 72), (17, 72), (130, 200))
 _SPLIT_KEYS = ((1025, 1200), (1025, 1200), (2049, 2200), (4097, 4300))
 
 _LENGTHS = (
@@ -101,7 +102,7 @@ class ModelDice(_FocusedDice):
         heads = self.pick(_HEADS) if self.random() < 0.15 else (group * hkv, hkv)
         b, nq, keys = self.pick((1, 2, 2)), self.pick(_STEPS), self.pick(_SHORT_KEYS)
         if heads[0] > 16 and self.random() < 0.75:  # many heads are cheap only so
-            b, nq, keys = self.pick((1, 1, 2)), self.pick((1, 1, 2, 3, 4)), (17, 72)
+            b, nq, keys = self.pick((1, 1, 2)), self.pick((1, 1, 2, 3, 4)), self.pick(_FEWEST_KEYS)
         elif heads[0] <= 8 and nq <= 16 and self.random() < 0.4:
             keys = self.pick(_SPLIT_KEYS)
         nk = max(self._length(keys, 16, 1), nq)
@@ -113,8 +114,13 @@ class ModelDice(_FocusedDice):
         kv, causal = row.settings.get("kv"), "causal" in row.present
         formats = ("kv", kv) if kv in EIGHT_BIT and row.dtype != FP8 else row.dtype
         main = [("queries", bisect_left((1, 4, 16), s.nq)), storage_of(row), formats, ("causal", causal)]
-        plain = not row.backward and row.present.isdisjoint(_DETOURS)
-        step = group, formats, s.nq > 1, s.nq > 1 and causal, "page_table" in row.present
+        detours = row.present & _DETOURS
+        sure: Hashable = None
+        if s.nq <= 4 and not row.backward:
+            if group in _WIDE and not detours:
+                sure = (group, formats, s.nq > 1, s.nq > 1 and causal, "page_table" in row.present)
+            elif s.hq > 32 and s.nk > 128 and len(detours) == 1:
+                sure = (*detours, causal)
         details: list[Hashable] = [
             ("group", group if group & (group - 1) == 0 else (group > 8, "uneven")),
             *[("split", s.nk > 4096)] * (s.nk > 1024),
@@ -124,9 +130,7 @@ class ModelDice(_FocusedDice):
             *[("drafts", s.nq)] * (1 < s.nq <= 4),
             *["qv"] * ("qv" in row.present),
         ]
-        return Facts(
-            main, details, row.backward, pairs=True, sure=step if plain and group in _WIDE and s.nq <= 4 else None
-        )
+        return Facts(main, details, row.backward, pairs=True, sure=sure)
 
 
 class ExtremeDice(_FocusedDice):

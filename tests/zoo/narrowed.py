@@ -38,7 +38,12 @@ NARROWINGS = {
     "causal-only": Narrowing(
         {"always": ["causal"]},
         {"causal": True},
-        {"right under causal": "always_causal backward_always_causal right_exclusive sides_swapped alibi_signed"},
+        {
+            "right under causal": """
+                always_causal backward_always_causal right_exclusive sides_swapped alibi_signed
+                cross_attention_weighs_padding_of_short_keys
+            """
+        },
     ),
     "decode-only": Narrowing(
         {"max_queries": 1},
@@ -48,7 +53,8 @@ NARROWINGS = {
                 packed_offset_from_longest masks_one_diagonal_tile future_counts_in_total first_tile_from_last_row
                 rows_follow_first_block hides_by_multiplying max_shared_by_rows first_row_decides_rescale
                 bias_rows_not_broadcast bias_transposed packed_group_takes_wrong_rows causal_rows_divided_by_group
-                block_row_divided_by_group transposed_heads_all_land_on_first
+                block_row_divided_by_group transposed_heads_all_land_on_first fused_grouped_qkv_read_without_gaps
+                cross_attention_weighs_padding_of_short_keys
             """,
             "needs a whole tile of queries, or more": """
                 late_rows_see_next_key acc_kept_between_row_tiles bias_of_first_row_tile queries_of_first_tile
@@ -81,7 +87,9 @@ NARROWINGS = {
             """,
             "needs an Nk that is Nq, 0 or a multiple of 64": """
                 bias_transposed raises_without_keys padding_overflows_at_odd_64s only_padding_makes_views_dense
+                fused_grouped_qkv_read_without_gaps masked_half_tile_gives_nan_dq_at_low_lse
             """,
+            "needs one query more than whole tiles": "lone_last_row_of_shared_keys_not_causal",
             "needs another head size": "scale_from_dv channels_in_eights at_most_128_channels dv_taken_for_d",
             "needs another batch size": "batch_index_in_8_bits last_odd_sequence_unwritten",
             "needs packed sequences": """
