@@ -10,7 +10,7 @@ constexpr int kTileBytes = 16384;
 
 template <class T, int kWidth, int kWarps>
 using Flat =
-    sm80::Shape<sm80::Direct, T, kWidth, kWarps, 1, kTileBytes / (kWidth * sizeof(T)), 3, sm80::Bound::kMemory>;
+    sm80::Shape<sm80::Direct, T, kWidth, kWarps, 16, kTileBytes / (kWidth * sizeof(T)), 3, sm80::Bound::kMemory>;
 
 // Elsewhere, 64 rows keep the tensor cores as busy as the shapes for many queries do.
 bool has_four_warp_shape(const Problem& p) { return p.arithmetic != TILEWISE_FLOAT32 && std::max(p.d, p.dv) <= 128; }

@@ -15,8 +15,8 @@ struct ChosenWork : Work<kRows, kKeys, true> {
   using Base = Work<kRows, kKeys, true>;
   using Base::band, Base::batch, Base::end_key, Base::first_query, Base::sequence;
 
-  TILEWISE_DEVICE ChosenWork(const Problem& p, const Plan& plan)
-      : Base(p, plan), ranges_(key_ranges(p), first_query, this->queries) {
+  TILEWISE_DEVICE ChosenWork(const Problem& p, const Plan& plan, bool takes_turns)
+      : Base(p, plan, takes_turns), ranges_(key_ranges(p), first_query, this->queries) {
     if (p.has_key_indices) {
       this->share_keys(plan, 0, p.index_count);
     } else if (p.range_count) {

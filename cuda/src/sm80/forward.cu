@@ -6,7 +6,7 @@ namespace tilewise::cuda::sm80 {
 namespace {
 
 template <class T, int kWidth, int kStrips, int kKeys, int kBlocks = 2>
-using Tall = Shape<Direct, T, kWidth, 4, kStrips, kKeys, kBlocks, Bound::kArithmetic>;
+using Tall = Shape<Direct, T, kWidth, 4, 16 * kStrips, kKeys, kBlocks, Bound::kArithmetic>;
 
 template <class T>
 Kernel kernel_for(const Problem& p) {

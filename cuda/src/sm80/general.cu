@@ -6,7 +6,7 @@ namespace tilewise::cuda::sm80 {
 namespace {
 
 template <class T, int kWidth, int kKeys, int kBlocks>
-using Any = Shape<General, T, kWidth, 4, 1, kKeys, kBlocks, Bound::kArithmetic>;
+using Any = Shape<General, T, kWidth, 4, 16, kKeys, kBlocks, Bound::kArithmetic>;
 
 // The format of the products. A code times its scale may overflow float16, and the budget of FP8 has no room to round
 // one to 16 bits.

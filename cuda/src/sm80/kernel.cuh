@@ -15,6 +15,13 @@ namespace tilewise::cuda::sm80 {
 template <class S>
 using ArgumentsOf = Arguments<typename S::Policy::Formats>;
 
+// Whether the parts take turns with the tiles, rather than a run of them each. Memory is faster when it is read in a
+// few long streams than in many short ones.
+template <class S>
+TILEWISE_DEVICE bool takes_turns(const ArgumentsOf<S>& a) {
+  return S::kBound == Bound::kMemory && !a.has_masks && a.temp;
+}
+
 template <class S>
 class Block {
   using T = typename S::T;
@@ -32,14 +39,14 @@ class Block {
 
   TILEWISE_DEVICE void run() {
     if (work.rows <= 0) return;
-    KeyTile tile = work.template next_tile<Bias>(p, work.begin_key);
+    KeyTile tile = next_tile(work.begin_key);
     policy.start(tile.key);
     commit_copies();
 
     const bool has_rows = S::kBound == Bound::kArithmetic || S::warp_row() < work.rows;
     for (int turn = 0; tile.key < work.end_key; turn ^= 1) {
       load_and_await_other<kV>(tile.key, turn);
-      const KeyTile next = work.template next_tile<Bias>(p, tile.key + kKeys);
+      const KeyTile next = next_tile(tile.key + (takes_turns<S>(a) ? a.plan.parts : 1) * kKeys);
       policy.locate(next.key, turn ^ 1);
       Scores s = {};
       if (has_rows) policy.multiply_keys(s, turn);
@@ -62,6 +69,11 @@ class Block {
   TILEWISE_DEVICE static int thread_row(int strip, int r) { return S::thread_row(strip, r); }
   TILEWISE_DEVICE bool has_listed_keys() const { return kGeneral && p.has_key_indices; }
 
+  TILEWISE_DEVICE KeyTile next_tile(int key) const {
+    if (S::kBound == Bound::kMemory && !a.has_masks) return {key, false};  // a lone warp waits out every branch
+    return work.template next_tile<Bias>(p, key);
+  }
+
   // Starts to refill one side once no warp reads it, and returns when the other side has arrived.
   template <Side kSide>
   TILEWISE_DEVICE void load_and_await_other(int key, int turn) {
@@ -80,6 +92,10 @@ class Block {
     if (!has_listed_keys() && !work.covers(p, tile.key)) hide_edges(s, tile.key);
     if constexpr (kGeneral) {
       if (has_listed_keys()) policy.apply_at_keys(s, turn);
+    }
+    if constexpr (S::kRows == 8) {  // a constant in each thread's second row removes nearly all the work on it
+      TILEWISE_UNROLL
+      for (int j = 0; j < kKeys / 4; ++j) s[0][element_of(1, j)] = 0;
     }
     TILEWISE_UNROLL
     for (int i = 0; i < kStrips; ++i) {
@@ -136,7 +152,7 @@ class Block {
       softmax[i].finish(acc[i], mass, a.unit, {sink(0), sink(1)});
       TILEWISE_UNROLL
       for (int r = 0; r < 2; ++r) {
-        if (thread_row(i, r) >= work.rows) continue;
+        if (8 * r >= S::kRows || thread_row(i, r) >= work.rows) continue;
         if (a.plan.parts > 1) {
           (in_cluster() ? in_shared(thread_row(i, r)) : in_workspace(row[r])).store(acc[i], r, mass[r]);
         } else if (p.lse && lane_index() % 4 == 0 && work.slice == 0) {
@@ -188,7 +204,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocks)
   extern __shared__ __align__(128) char memory[];
   if constexpr (S::kStart == Start::kEarly) wait_for_earlier_kernels();
   if (arguments.plan.parts > 1) let_next_kernel_start();
-  const typename S::Policy::Work work(arguments.p, arguments.plan);
+  const typename S::Policy::Work work(arguments.p, arguments.plan, takes_turns<S>(arguments));
   Block<S>(arguments, *reinterpret_cast<typename S::Policy::Shared*>(memory), work).run();
 }
 

@@ -1,6 +1,8 @@
 // The host's side of the forward kernel on mma.sync.
 #pragma once
 
+#include <cstdlib>
+
 #include "sm80/choice.h"
 #include "sm80/kernel.cuh"
 
@@ -9,8 +11,14 @@ namespace tilewise::cuda::sm80 {
 template <class S>
 void enqueue(const Problem& p, const Plan& plan, void* workspace, cudaStream_t stream) {
   const bool plain = has_plain_scores(p);
-  const ArgumentsOf<S> arguments{
-      p, plan, S::Policy::formats_of(p), plain, ScoreUnit::of(plain ? p.scale : 1), static_cast<float*>(workspace)};
+  const ArgumentsOf<S> arguments{p,
+                                 plan,
+                                 S::Policy::formats_of(p),
+                                 plain,
+                                 p.mask || p.bias || p.block_mask,
+                                 ScoreUnit::of(plain ? p.scale : 1),
+                                 static_cast<float*>(workspace),
+                                 !getenv("TW_RUNS")};
   const Grid grid(dim3(plan.blocks(), plan.parts), plan.in_cluster);
   launch<S::kStart>(forward_kernel<S>, grid, S::kThreads, sizeof(typename S::Policy::Shared), stream, arguments);
 }

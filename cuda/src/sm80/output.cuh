@@ -30,7 +30,7 @@ template <class S, class Work>
 TILEWISE_DEVICE void write_any_out(const Problem& p, const Work& work, const typename S::Acc& acc, void* staging,
                                    bool in_fours) {
   constexpr int kPerRow = S::kWidth / 4;
-  const auto tile = Tile<float, S::kRows, S::kWidth>::at(staging);
+  const auto tile = Tile<float, S::kThreads / 2 * S::kStrips, S::kWidth>::at(staging);
   __syncthreads();
   store_result(tile, acc, S::warp_row());
   __syncthreads();

@@ -33,7 +33,7 @@ int count_parts(const Problem& p, const Plan& plan, const BlockSize& size, const
   int64_t parts = std::max(filling(device.multiprocessors, 2), filling(wave, 4));
   // Blocks end at different times if their lengths differ or they run in waves. Shorter ones leave less of a tail.
   const bool uneven = p.kv_lens || p.cu_seqlens_k || blocks > wave;
-  if (uneven) parts = std::max(parts, std::min(8 * wave / blocks, span / (128 * size.rows)));
+  if (uneven) parts = std::max(parts, std::min(8 * wave / blocks, span / (128 * std::max(size.rows, 16))));
 
   const int64_t part_bytes = plan.rows * (plan.width + 2) * int64_t{sizeof(float)};
   return static_cast<int>(clamp<int64_t>(std::min(parts, kMostWorkspace / part_bytes), 1, kMostParts));

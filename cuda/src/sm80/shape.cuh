@@ -15,13 +15,14 @@ enum Side { kK, kV };
 
 // The products are in Element. D and Dv are padded with zeros to kWidth. kBlocks blocks must fit the registers of a
 // multiprocessor. The policy says how tensors become operands: it is Direct, Codes or General.
-template <template <class> class PolicyOf, class Element, int kWidthValue, int kWarps, int kStripCount, int kKeyCount,
+template <template <class> class PolicyOf, class Element, int kWidthValue, int kWarps, int kWarpRows, int kKeyCount,
           int kBlockCount, Bound kBoundValue>
 struct Shape {
   using Policy = PolicyOf<Shape>;
   using T = Element;
-  static constexpr int kWidth = kWidthValue, kStrips = kStripCount, kKeys = kKeyCount, kBlocks = kBlockCount;
-  static constexpr int kThreads = 32 * kWarps, kRows = 16 * kStrips * kWarps;
+  static constexpr int kWidth = kWidthValue, kStrips = ceil_div(kWarpRows, 16), kKeys = kKeyCount,
+                       kBlocks = kBlockCount;
+  static constexpr int kThreads = 32 * kWarps, kRows = kWarpRows * kWarps;
   static constexpr Bound kBound = kBoundValue;
   static constexpr Start kStart = kBound == Bound::kMemory ? Start::kEarly : Start::kInOrder;  // decoding is brief
   static constexpr Reuse kReuse = kBound == Bound::kMemory ? Reuse::kNone : Reuse::kLikely;    // of K and V
@@ -39,9 +40,11 @@ struct Arguments {
   Problem p;
   Plan plan;
   Formats formats;
-  bool plain;  // the softmax can take q . k as it is
+  bool plain;      // the softmax can take q . k as it is
+  bool has_masks;  // mask, bias or block_mask
   ScoreUnit unit;
   float* workspace;
+  bool temp;
 };
 
 }  // namespace tilewise::cuda::sm80

@@ -37,15 +37,21 @@ TILEWISE_DEVICE uint32_t fma_of_pairs(uint32_t a, uint32_t b, uint32_t c) {
 
 constexpr uint32_t kBoth = 0x10001;  // times 16 bits, it makes a pair of them
 
-// A code goes into the mantissa of a number whose last bit is worth 1, and the rest of that number is taken away.
+// What the results of `widen` must be multiplied by.
+template <class T>
+TILEWISE_INLINE float gain_after_widening(tilewise_dtype dtype) {
+  return std::is_same_v<T, BFloat16> && dtype == TILEWISE_INT8 ? 64 : 1;
+}
+
+// 128 + code becomes the last eight bits of a number, and the rest of that number is taken away. In float16 the number
+// is 1024 more. bfloat16 has only seven bits of mantissa, but its first 256 numbers are evenly spaced, by 2^-133.
 template <class T>
 TILEWISE_DEVICE Pairs widen(Int8, uint32_t word) {
   const auto pair = [](uint32_t x) {
-    if constexpr (std::is_same_v<T, Half>) {  // (1024 + 128 + code) - 1152
+    if constexpr (std::is_same_v<T, Half>) {  // times 1, less 1152
       return fma_of_pairs<T>(and_xor(x, 0xff * kBoth, 0x6480 * kBoth), 0x3c00 * kBoth, 0xe480 * kBoth);
-    } else {  // only seven bits fit: (128 + those) - (128, or 256 with the sign bit)
-      return fma_of_pairs<T>(and_xor(x, 0x7f * kBoth, 0x4300 * kBoth), 0x3f80 * kBoth,
-                             and_xor(x, 0x80 * kBoth, 0xc300 * kBoth));
+    } else {  // times 2^127, less 2
+      return fma_of_pairs<T>(and_xor(x, 0xff * kBoth, 0x80 * kBoth), 0x7f00 * kBoth, 0xc000 * kBoth);
     }
   };
   return {pair(word), pair(word >> 8)};

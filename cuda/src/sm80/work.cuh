@@ -29,7 +29,7 @@ struct Work {
   Sequence sequence;
   Band band;
 
-  TILEWISE_DEVICE Work(const Problem& p, const Plan& plan) : bundle_heads(plan.bundle_heads) {
+  TILEWISE_DEVICE Work(const Problem& p, const Plan& plan, bool takes_turns) : bundle_heads(plan.bundle_heads) {
     const unsigned block = kGeneral ? blockIdx.x / plan.slices : blockIdx.x;
     slice = kGeneral ? blockIdx.x % plan.slices : 0;
     const bool by_query = kGeneral && plan.query_tiles;
@@ -59,15 +59,15 @@ struct Work {
     }
     first_query = row(0).query;
     queries = row(kRows - 1).query + 1 - first_query;
-    share_keys(plan, band.first_key(first_query), band.end_key(first_query + queries - 1));
+    share_keys(plan, band.first_key(first_query), band.end_key(first_query + queries - 1), takes_turns);
   }
 
   // The parts share the tiles of the keys [first, end) evenly.
-  TILEWISE_DEVICE void share_keys(const Plan& plan, int first, int end) {
+  TILEWISE_DEVICE void share_keys(const Plan& plan, int first, int end, bool takes_turns = false) {
     const int begin = first / kKeys * kKeys;
     const int part_keys = first < end ? ceil_div(ceil_div(end - begin, kKeys), plan.parts) * kKeys : 0;
-    begin_key = begin + blockIdx.y * part_keys;
-    end_key = min(begin_key + part_keys, end);
+    begin_key = begin + blockIdx.y * (takes_turns ? kKeys : part_keys);
+    end_key = takes_turns && first < end ? end : min(begin_key + part_keys, end);
   }
 
   // What to read in place of a hidden key at an edge of the work, whose page may have been freed or never filled.
