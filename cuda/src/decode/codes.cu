@@ -1,5 +1,4 @@
 // The shapes for 8-bit caches. They are compiled with those for decoding, so that newer GPUs convert FP8 in hardware.
-#include <cstdlib>
 #include "feature_set.h"
 #include "sm80/codes.cuh"
 #include "sm80/launch.cuh"
@@ -36,9 +35,7 @@ bool suits_codes(const Problem& p) {
 
 // An FP8 q is exact in float16, into which codes are converted faster.
 Kernel codes_kernel(const Problem& p) {
-  Kernel k = p.arithmetic == TILEWISE_BFLOAT16 ? kernel_for<BFloat16>(p) : kernel_for<Half>(p);
-  if (auto e = getenv("TW_PER")) k.size.per_multiprocessor = atoi(e);  // TEMP
-  return k;
+  return p.arithmetic == TILEWISE_BFLOAT16 ? kernel_for<BFloat16>(p) : kernel_for<Half>(p);
 }
 
 }  // namespace tilewise::cuda::sm80

@@ -15,13 +15,6 @@ namespace tilewise::cuda::sm80 {
 template <class S>
 using ArgumentsOf = Arguments<typename S::Policy::Formats>;
 
-// Whether the parts take turns with the tiles, rather than a run of them each. Memory is faster when it is read in a
-// few long streams than in many short ones.
-template <class S>
-TILEWISE_DEVICE bool takes_turns(const ArgumentsOf<S>& a) {
-  return S::kBound == Bound::kMemory && !a.has_masks && a.temp;
-}
-
 template <class S>
 class Block {
   using T = typename S::T;
@@ -44,9 +37,10 @@ class Block {
     commit_copies();
 
     const bool has_rows = S::kBound == Bound::kArithmetic || S::warp_row() < work.rows;
+    const int step = S::kBound == Bound::kMemory && a.takes_turns ? a.plan.parts * kKeys : kKeys;
     for (int turn = 0; tile.key < work.end_key; turn ^= 1) {
       load_and_await_other<kV>(tile.key, turn);
-      const KeyTile next = next_tile(tile.key + (takes_turns<S>(a) ? a.plan.parts : 1) * kKeys);
+      const KeyTile next = next_tile(tile.key + step);
       policy.locate(next.key, turn ^ 1);
       Scores s = {};
       if (has_rows) policy.multiply_keys(s, turn);
@@ -204,7 +198,8 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocks)
   extern __shared__ __align__(128) char memory[];
   if constexpr (S::kStart == Start::kEarly) wait_for_earlier_kernels();
   if (arguments.plan.parts > 1) let_next_kernel_start();
-  const typename S::Policy::Work work(arguments.p, arguments.plan, takes_turns<S>(arguments));
+  const typename S::Policy::Work work(arguments.p, arguments.plan,
+                                      S::kBound == Bound::kMemory && arguments.takes_turns);
   Block<S>(arguments, *reinterpret_cast<typename S::Policy::Shared*>(memory), work).run();
 }
 

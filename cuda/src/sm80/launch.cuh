@@ -1,8 +1,6 @@
 // The host's side of the forward kernel on mma.sync.
 #pragma once
 
-#include <cstdlib>
-
 #include "sm80/choice.h"
 #include "sm80/kernel.cuh"
 
@@ -10,15 +8,12 @@ namespace tilewise::cuda::sm80 {
 
 template <class S>
 void enqueue(const Problem& p, const Plan& plan, void* workspace, cudaStream_t stream) {
-  const bool plain = has_plain_scores(p);
-  const ArgumentsOf<S> arguments{p,
-                                 plan,
-                                 S::Policy::formats_of(p),
-                                 plain,
-                                 p.mask || p.bias || p.block_mask,
-                                 ScoreUnit::of(plain ? p.scale : 1),
-                                 static_cast<float*>(workspace),
-                                 !getenv("TW_RUNS")};
+  const bool plain = has_plain_scores(p), has_masks = p.mask || p.bias || p.block_mask;
+  // An 8-bit cache has many parts with small tiles, and memory is faster in a few long streams than in many short ones.
+  const bool takes_turns = element_size(p.k.dtype) == 1 && !p.page_table && !has_masks;
+  const ArgumentsOf<S> arguments{
+      p,         plan,        S::Policy::formats_of(p),           plain,
+      has_masks, takes_turns, ScoreUnit::of(plain ? p.scale : 1), static_cast<float*>(workspace)};
   const Grid grid(dim3(plan.blocks(), plan.parts), plan.in_cluster);
   launch<S::kStart>(forward_kernel<S>, grid, S::kThreads, sizeof(typename S::Policy::Shared), stream, arguments);
 }

@@ -40,11 +40,11 @@ struct Arguments {
   Problem p;
   Plan plan;
   Formats formats;
-  bool plain;      // the softmax can take q . k as it is
-  bool has_masks;  // mask, bias or block_mask
+  bool plain;        // the softmax can take q . k as it is
+  bool has_masks;    // mask, bias or block_mask
+  bool takes_turns;  // the parts of a shape for decoding get tiles in turn, and not a run of them each
   ScoreUnit unit;
   float* workspace;
-  bool temp;
 };
 
 }  // namespace tilewise::cuda::sm80
