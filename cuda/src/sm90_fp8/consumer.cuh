@@ -32,6 +32,8 @@ class Consumer {
   }
 
  private:
+  static constexpr bool kChanges = S::kScores != Scores::kPlain;
+
   using BlockScores = float[S::kKeys / 2];
   using Weights = uint32_t[S::kKeys / 8];
   using Chunk = float[kSquare / 2];
@@ -51,6 +53,15 @@ class Consumer {
 
   TILEWISE_DEVICE const Factors& factors() const { return shared_.notes[slot_][group_]; }
 
+  // Of the thread's row r.
+  TILEWISE_DEVICE Scaling scaling(const Tile& tile, int r) const {
+    const Problem& p = params_.problem;
+    if (!kChanges || !scales_queries(p)) return factors().scaling;
+    const int query = clamp(place(0).query + 8 * r, 0, tile.band.queries - 1);
+    const float own = *p.q_scale.runs.template at<const float>(tile.batch, tile.head, tile.q_begin + query);
+    return Scaling::of(p, factors().of_scores * own);
+  }
+
   // The tile's blocks come with falling keys. Those at either end may be there for the other warpgroups alone.
   TILEWISE_DEVICE void attend(const Tile& tile) {
     softmax_ = {};
@@ -64,7 +75,7 @@ class Consumer {
 
     // The planner's records of the tile last as long as its queries are held.
     sm90::RowWriter<Out, S> writer(params_, shared_.out[group_][0], warp_row_);
-    Softmax plain = softmax_.plain(factors().unit);
+    Softmax plain = softmax_.plain({scaling(tile, 0).unit, scaling(tile, 1).unit});
     scale_rows(acc_, {factors().of_out, factors().of_out});
     writer.prepare(tile, shared_.destinations[slot_][group_], plain);
     shared_.q_rings[group_].release(q_);
@@ -72,11 +83,12 @@ class Consumer {
   }
 
   TILEWISE_DEVICE void attend_visible(const Tile& tile) {
-    const auto alike = [](float x) { return __int_as_float(uniform(__float_as_int(x))); };
-    ScoreUnit unit = factors().unit;
-    unit.base2 = alike(unit.base2), unit.slack = alike(unit.slack);  // for uniform registers
+    const auto alike = [](float x) { return kChanges ? x : __int_as_float(uniform(__float_as_int(x))); };
+    const Scaling rows[2] = {scaling(tile, 0), scaling(tile, 1)};
+    ScoreUnit unit[2] = {rows[0].unit, rows[1].unit};
+    for (ScoreUnit& own : unit) own.base2 = alike(own.base2), own.slack = alike(own.slack);  // for uniform registers
     // Only the device knows the scales, so even a plain kernel must be ready for one that is not positive.
-    const bool scales_early = uniform(factors().early != 1);
+    const bool scales_early = uniform(__any_sync(kWholeWarp, rows[0].early != 1 || rows[1].early != 1));
     const int lowest = uniform(part_.lowest_key), lowest_inner = uniform(part_.lowest_inner),
               top_inner = uniform(part_.top_inner);
 #pragma unroll 1
@@ -92,8 +104,10 @@ class Consumer {
       pin(scores);
       release(shared_.k_ring);
 
-      if (S::kScores != Scores::kPlain || __builtin_expect(scales_early || at_edge, 0)) {
-        change_scores(scores, tile, key);
+      if (kChanges || __builtin_expect(scales_early || at_edge, 0)) {
+        if (has_key_scales()) scale_keys(scores);
+        if (scales_early) scale_rows(scores, {scaling(tile, 0).early, scaling(tile, 1).early});
+        if constexpr (kChanges) change_scores(scores, tile, key);
         if (at_edge) tile.band.hide(scores, place(key));
       }
       float shrink[2];
@@ -160,23 +174,12 @@ class Consumer {
   TILEWISE_DEVICE bool has_key_scales() const { return Shared<S>::kHasKeyScales && scales_keys(params_.problem); }
 
   TILEWISE_DEVICE void change_scores(BlockScores& scores, const Tile& tile, int key) {
-    constexpr bool kChanges = S::kScores != Scores::kPlain;
     const Problem& p = params_.problem;
-    if (has_key_scales()) scale_keys(scores);
-    float factor[2] = {factors().early, factors().early};
-    if (kChanges && scales_queries(p)) {
-      TILEWISE_UNROLL
-      for (int r = 0; r < 2; ++r) {
-        const int query = min(place(key).query + 8 * r, tile.band.queries - 1);
-        factor[r] *= *p.q_scale.runs.template at<const float>(tile.batch, tile.head, tile.q_begin + query);
-      }
-    }
-    if (__any_sync(kWholeWarp, factor[0] != 1 || factor[1] != 1)) scale_rows(scores, factor);
-    if (kChanges && p.softcap != 0) {
+    if (p.softcap != 0) {
       TILEWISE_UNROLL
       for (float& s : scores) s = p.softcap * tanh_for<Out>(s);
     }
-    if (kChanges && p.alibi_slopes) add_alibi(scores, p, tile.batch, tile.head, tile.q_offset, place(key));
+    if (p.alibi_slopes) add_alibi(scores, p, tile.batch, tile.head, tile.q_offset, place(key));
   }
 
   TILEWISE_DEVICE void scale_keys(BlockScores& scores) {

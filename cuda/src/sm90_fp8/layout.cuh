@@ -13,11 +13,22 @@ using sm90::Tile;
 constexpr int kBlockKeys = 128;  // the budget lets a sum stay in the tensor core for at most 256
 constexpr int kTransposers = 2;  // warps
 
+// How a row's factor for q . k is applied.
+struct Scaling {
+  ScoreUnit unit;  // by the softmax, for free
+  float early;     // before it; or 1
+
+  TILEWISE_DEVICE static Scaling of(const Problem& p, float factor) {
+    if (p.softcap != 0) return {GainedSoftmax::unit_of(1), clamp(__fdividef(factor, p.softcap), -FLT_MAX, FLT_MAX)};
+    const bool is_plain = factor > 0x1p-60f && factor < 0x1p60f && !p.alibi_slopes;  // as in has_plain_scores
+    return {GainedSoftmax::unit_of(is_plain ? factor : 1), is_plain ? 1 : factor};
+  }
+};
+
 // What a tile's scales come to, apart from those of single tokens.
 struct alignas(16) Factors {
-  ScoreUnit unit;  // what the softmax applies to the scores
-  float early;     // what must be applied before it, or 1
-  float of_out;
+  Scaling scaling;  // of `of_scores`
+  float of_scores, of_out;
 
   TILEWISE_DEVICE static Factors of(const Problem& p, const Tile& tile) {
     const auto at = [&](const Scale& scale, int head) {
@@ -25,12 +36,8 @@ struct alignas(16) Factors {
     };
     const float of_q = scales_queries(p) ? 1 : at(p.q_scale, tile.head);
     const float of_k = scales_keys(p) ? 1 : at(p.k_scale, tile.kv_head);
-    const float factor = p.scale * of_q * of_k, of_out = at(p.v_scale, tile.kv_head) * (1 / GainedSoftmax::kGain);
-    if (p.softcap != 0) {
-      return {GainedSoftmax::unit_of(1), clamp(__fdividef(factor, p.softcap), -FLT_MAX, FLT_MAX), of_out};
-    }
-    const bool is_plain = factor > 0x1p-60f && factor < 0x1p60f && !p.alibi_slopes;  // as in has_plain_scores
-    return {GainedSoftmax::unit_of(is_plain ? factor : 1), is_plain ? 1 : factor, of_out};
+    const float of_scores = p.scale * of_q * of_k;
+    return {Scaling::of(p, of_scores), of_scores, at(p.v_scale, tile.kv_head) * (1 / GainedSoftmax::kGain)};
   }
 };
 

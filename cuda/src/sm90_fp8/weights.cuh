@@ -19,29 +19,29 @@ class GainedSoftmax {
 
   // Replaces a block's scores by their weights. What has been summed before must be multiplied by `shrink`.
   template <int N>
-  TILEWISE_DEVICE void merge_block(float (&s)[N], const ScoreUnit& unit, float (&shrink)[2]) {
+  TILEWISE_DEVICE void merge_block(float (&s)[N], const ScoreUnit (&unit)[2], float (&shrink)[2]) {
     float top[2], offset[2];
     bool stays = true;  // a negative or a huge m needs the care of move_m in every block
     TILEWISE_UNROLL
     for (int r = 0; r < 2; ++r) {
       top[r] = top_if_positive(s, r);
-      offset[r] = fmaf(m_[r], -unit.base2, kGainBits);
-      stays &= m_[r] >= 0 & offset[r] >= -kLargestOffset & top[r] <= m_[r] + unit.slack;
+      offset[r] = fmaf(m_[r], -unit[r].base2, kGainBits);
+      stays &= m_[r] >= 0 & offset[r] >= -kLargestOffset & top[r] <= m_[r] + unit[r].slack;
       shrink[r] = 1;
     }
     if (!__all_sync(kWholeWarp, stays)) move_m(s, top, unit, offset, shrink);
     TILEWISE_UNROLL
     for (int i = 0; i < N; ++i) {
-      s[i] = fast_exp2(fmaf(s[i], unit.base2, offset[row_of(i)]));
+      s[i] = fast_exp2(fmaf(s[i], unit[row_of(i)].base2, offset[row_of(i)]));
       total_[row_of(i)] += s[i];
     }
   }
 
   // The same state without the gain, and with a unit of 1.
-  TILEWISE_DEVICE Softmax plain(const ScoreUnit& unit) const {
+  TILEWISE_DEVICE Softmax plain(const ScoreUnit (&unit)[2]) const {
     Softmax softmax;
     TILEWISE_UNROLL
-    for (int r = 0; r < 2; ++r) softmax.m[r] = m_[r] * unit.natural, softmax.total[r] = total_[r] * (1 / kGain);
+    for (int r = 0; r < 2; ++r) softmax.m[r] = m_[r] * unit[r].natural, softmax.total[r] = total_[r] * (1 / kGain);
     return softmax;
   }
 
@@ -75,7 +75,7 @@ class GainedSoftmax {
   }
 
   template <int N>
-  TILEWISE_DEVICE void move_m(float (&s)[N], float (&top)[2], const ScoreUnit& unit, float (&offset)[2],
+  TILEWISE_DEVICE void move_m(float (&s)[N], float (&top)[2], const ScoreUnit (&unit)[2], float (&offset)[2],
                               float (&shrink)[2]) {
     if (__any_sync(kWholeWarp, !(top[0] > 0 && top[1] > 0))) {
       top[0] = s[0], top[1] = s[2];
@@ -86,9 +86,9 @@ class GainedSoftmax {
     for (int r = 0; r < 2; ++r) {
       const float before = m_[r];
       m_[r] = fmaxf(before, quad_max(top[r]));
-      shrink[r] = fast_exp2((before - base(r)) * unit.base2);
+      shrink[r] = fast_exp2((before - base(r)) * unit[r].base2);
       total_[r] *= shrink[r];
-      offset[r] = fmaf(base(r), -unit.base2, kGainBits);
+      offset[r] = fmaf(base(r), -unit[r].base2, kGainBits);
     }
     const bool is_huge = fmaxf(fabsf(offset[0]), fabsf(offset[1])) > kLargestOffset;
     if (!__any_sync(kWholeWarp, is_huge)) return;
