@@ -33,7 +33,8 @@ constexpr Family kSm80Forward[] = {
 };
 
 constexpr Family kSm90Forward[] = {
-    {kWideHeads | kQv | kKeyIndices, sm90_wide::obstacle, sm90_wide::workspace_size, sm90_wide::forward},
+    {kWideHeads | kQv | kKeyIndices | kNarrowCache | kScales, sm90_wide::obstacle, sm90_wide::workspace_size,
+     sm90_wide::forward},
     {kFp8Arithmetic | kOutDtype | kScales, sm90_fp8::obstacle, sm90::workspace_size, sm90::forward},
     {kKeyRanges | kDropout, sm90::obstacle, sm90::workspace_size, sm90::forward},
 };

@@ -275,6 +275,47 @@ void run_fp8(const char* path) {
   }
 }
 
+// Latent attention on a cache of this dtype, over all the keys and over listed ones, some of which do not exist.
+void run_latent(const char* path, int32_t cache, Sizes n, Kind kind) {
+  Tensors t;
+  tilewise_error error;
+  tilewise_attention_args a = forward_call(t, TILEWISE_BFLOAT16, n, kind);
+  const auto with_last = [](const tilewise_tensor& x, int64_t size) {
+    std::vector<int64_t> shape(x.shape, x.shape + x.rank);
+    shape.back() = size;
+    return shape;
+  };
+  a.path = path;
+  a.qv = t.like(a.q);
+  a.q = t.filled(TILEWISE_BFLOAT16, with_last(a.q, 64));
+  a.k = t.filled(cache, with_last(a.k, 64));
+  a.v = t.filled(cache, with_last(a.v, n.d));
+  if (cache != TILEWISE_BFLOAT16) a.v_scales = t.filled(TILEWISE_FLOAT32, with_last(a.v, 1));
+  record(tilewise_cuda_attention(&a, &error), error);
+
+  std::vector<int64_t> shape = with_last(a.q, 330), keys(a.q.shape[0] * (a.q.rank == 4 ? n.nq : 1) * 330);
+  shape[1] = 1;
+  for (size_t i = 0; i < keys.size(); ++i) keys[i] = i % 7 == 0 ? kWild : i * 37 % (n.nk + 9) - 4;
+  a.key_indices = t.indices(shape, keys);
+  record(tilewise_cuda_attention(&a, &error), error);
+}
+
+// Tiles that are split, tiles that share their keys in pairs, and enough of them for each block to take several.
+void run_latent_and_wide(const char* path) {
+  for (const Kind kind : {kPlain, kPaged, kBadPacked}) {
+    for (const Sizes sizes : {Sizes{1, 1500, 512, 16, 16}, {2, 400, 272, 50, 50}}) {
+      run_latent(path, TILEWISE_BFLOAT16, sizes, kind);
+      run_latent(path, TILEWISE_FLOAT8_E4M3FN, sizes, kind);
+      run_attention(path, TILEWISE_BFLOAT16, sizes, kind);
+    }
+  }
+  Tensors t;
+  tilewise_error error;
+  tilewise_attention_args a = forward_call(t, TILEWISE_BFLOAT16, {66, 70, 264, 200, 1}, kPlain);
+  a.path = path;
+  record(tilewise_cuda_attention(&a, &error), error);
+}
+
 // A reset makes the driver forget that a kernel may have much shared memory. These calls need no workspace.
 void run_around_reset() {
   for (int round = 0; round < 2; ++round, require(cudaDeviceReset())) {
@@ -331,6 +372,7 @@ int main(int argc, char** argv) {
       for (const Kind kind : {kEveryOption, kBadPacked}) run_converted_gradients(path, dtype, sizes, kind);
     }
     if (std::strcmp(path, "cuda:sm90") == 0) run_fp8(path);
+    if (std::strcmp(path, "cuda:sm90") == 0) run_latent_and_wide(path);
     run_merge(dtype);
   }
   std::printf("%d calls ran, and %d were outside their path's limits\n", ran, refused);

@@ -170,3 +170,38 @@ def test_a_block_takes_many_tiles(gpu, form, kind):
 def test_a_refusal_names_the_limit(gpu, d, options, reason):
     with pytest.raises(NotImplementedError, match=reason):
         run(gpu, inputs(gpu, "latent", (1, 4, 1), (1, 1, 64), d), **options)
+
+
+@pytest.mark.parametrize(("heads", "nk"), [(3, 900), (3, 5000), (70, 9000), (3, 40000)])
+def test_a_tile_may_have_a_part_on_every_multiprocessor(gpu, heads, nk):
+    call = inputs(gpu, "latent", (1, heads, 1), (1, 1, nk))
+    out, lse = run(gpu, call, scale=0.15)
+    tilewise.assert_close(out, lse=lse, **call, scale=0.15)
+
+
+def in_codes(call, dtype, scales):
+    """The call with its cache in 8 bits. Its NaN stay in FP8 codes, and in scales for each token."""
+    cache = torch.cat([call["v"], call["k"]], -1).float()
+    step = cache.abs().amax(-1, keepdim=True) / 127 if scales == "token" else torch.full((1,), 0.043, device="cuda")
+    codes = cache / step
+    codes = (codes.nan_to_num().round().clamp(-128, 127) if dtype == "int8" else codes).to(getattr(torch, dtype))
+    dv, step = call["v"].shape[-1], 0.043 if scales == "number" else step
+    return call | {"k": codes[..., dv:], "v": codes[..., :dv], "k_scale": -2 * step, "v_scale": step}
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int8"])
+@pytest.mark.parametrize("scales", ["number", "tensor", "token"])
+def test_codes_on_pages(gpu, dtype, scales):
+    call, options = paged(gpu, "latent", (3, 40, 2), [900, 5, 517], 16)
+    check(gpu, in_codes(call, dtype, scales), causal=True, **options)
+
+
+@pytest.mark.parametrize(("d", "dv"), [(64, 512), (16, 208)])
+def test_codes_of_listed_keys(gpu, d, dv):
+    call = in_codes(inputs(gpu, "latent", (2, 70, 3), (2, 1, 300), d, dv), "float8_e4m3fn", "token")
+    check(gpu, call, key_indices=torch.randint(-30, 300, (2, 1, 3, 400), device="cuda"))
+
+
+def test_codes_of_which_v_is_a_view(gpu):
+    k = gpu.random(2, 1, 300, 576).to(torch.float8_e4m3fn)
+    check(gpu, {"q": gpu.random(2, 16, 2, 576), "k": k, "v": k[..., :512]}, k_scale=0.7, v_scale=0.7)

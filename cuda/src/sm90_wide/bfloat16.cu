@@ -2,6 +2,6 @@
 
 namespace tilewise::cuda::sm90_wide {
 
-Variant bfloat16_variant(bool is_latent) { return variant<BFloat16>(is_latent); }
+Variant bfloat16_variant(Form form) { return variant<BFloat16>(form); }
 
 }  // namespace tilewise::cuda::sm90_wide

@@ -9,25 +9,27 @@ namespace tilewise::cuda::sm90_wide {
 // In place of the last factor of a row that saw no key.
 constexpr float kEmptyRow = -1;
 
+// The thread's number in its warpgroup, read afresh. Registers are short, and what a tile works out from this once must
+// not be kept from tile to tile.
+TILEWISE_DEVICE unsigned fresh_thread() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread % kWarpgroup;
+}
+
 // The thread's row r, within its tile.
-TILEWISE_DEVICE int row_in_tile(int r) { return threadIdx.x % kWarpgroup / 32 * kWarpRows + lane_index() / 4 + 8 * r; }
+TILEWISE_DEVICE int row_in_tile(int r) {
+  const unsigned thread = fresh_thread();
+  return thread / 32 * kWarpRows + thread % 32 / 4 + 8 * r;
+}
 
 // The number of the thread's quad, within its warpgroup.
 TILEWISE_DEVICE int quad_index() { return threadIdx.x % kWarpgroup / 4; }
 
-// Lane i of a quad gets what its lanes had in x[i].
-TILEWISE_DEVICE void transpose_in_quad(uint32_t (&x)[4]) {
-  TILEWISE_UNROLL
-  for (int bit = 1; bit <= 2; bit *= 2) {
-    const bool is_upper = lane_index() & bit;
-    TILEWISE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      if (i & bit) continue;
-      const uint32_t other = __shfl_xor_sync(kWholeWarp, is_upper ? x[i] : x[i + bit], bit);
-      x[i] = is_upper ? other : x[i];
-      x[i + bit] = is_upper ? x[i + bit] : other;
-    }
-  }
+// Where a thread points load_matrices or store_matrices, for its warp's rows and the columns from 16 * step on.
+TILEWISE_DEVICE uint32_t own_offset(unsigned thread, int step) {
+  const unsigned row = thread / 32 * kWarpRows + thread % 16;
+  return step / 4 * kPanelBytes + ((row * kPanelRowBytes | (thread / 16 % 2 ^ row % 8) * 16) ^ step % 4 * 32);
 }
 
 // kPieces runs of kWidth columns, from column kFirst on.
@@ -44,6 +46,7 @@ class Columns {
 
   // Starts acc += weights values. Both are addresses in shared memory.
   TILEWISE_DEVICE void start(uint32_t weights, uint32_t values) {
+    weights = uniform(opaque(weights)), values = uniform(opaque(values));
     pin_all();
     mma_fence();
     TILEWISE_UNROLL
@@ -66,23 +69,28 @@ class Columns {
     for (int piece = 0; piece < kPieces; ++piece) scale_rows(acc_[piece], {factor.x, factor.y});
   }
 
-  TILEWISE_DEVICE void write(const Params& params, const Tile& tile, float2 last_factor) {
-    const Problem& p = params.problem;
-    normalise(last_factor);
-    TILEWISE_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const Row row = params.order(tile, row_in_tile(r));
-      if (!__any_sync(kWholeWarp, row.exists)) continue;
-      if (uniform(tile.part) == kWholeTile) {
-        write_row(r, p.out.at<T>(tile.batch, row.head, tile.q_begin + row.query), row.exists ? p.dv : 0);
-      } else if (row.exists) {
-        write_part(r, params.parts.out + (tile.part * params.parts.rows + row_in_tile(r)) * kWide);
-      }
-      __syncwarp();
+  // The rows pass through the values that were last used, so that whole lines reach memory. Then `release` is called.
+  template <class Release>
+  TILEWISE_DEVICE void write(const Params& params, const Tile& tile, float2 last_factor, uint32_t values,
+                             Release release) {
+    clear_empty_rows(last_factor);
+    const float factor[] = {fabsf(last_factor.x), fabsf(last_factor.y)};
+    if (uniform(tile.parts) > 1) {
+      release();
+      write_part<0>(params, tile, factor[0]);
+      write_part<1>(params, tile, factor[1]);
+      return;
     }
+    named_sync(kFirst == 0 ? kScorerAlone : kPartnerAlone, kWarpgroup);
+    const uint32_t staging = values + kFirst / kPanelColumns * kPanelBytes;
+    stage(staging, factor);
+    copy_rows(params, tile, staging);
+    release();
   }
 
  private:
+  static constexpr int kColumns = kPieces * kWidth;
+
   float acc_[kPieces][kWidth / 2];
 
   TILEWISE_DEVICE void pin_all() {
@@ -91,9 +99,7 @@ class Columns {
   }
 
   // An empty row is 0, even if its zero weights met a value that is not finite.
-  TILEWISE_DEVICE void normalise(float2 factor) {
-    TILEWISE_UNROLL
-    for (int piece = 0; piece < kPieces; ++piece) scale_rows(acc_[piece], {factor.x, factor.y});
+  TILEWISE_DEVICE void clear_empty_rows(float2 factor) {
     if (!__any_sync(kWholeWarp, factor.x == kEmptyRow || factor.y == kEmptyRow)) return;
     TILEWISE_UNROLL
     for (int piece = 0; piece < kPieces; ++piece) {
@@ -103,26 +109,57 @@ class Columns {
     }
   }
 
-  // A quad trades its shares of 32 columns, so that each lane writes 16 bytes.
-  TILEWISE_DEVICE void write_row(int r, T* out, int columns) const {
-    const int own = kFirst + lane_index() % 4 * 8;
+  TILEWISE_DEVICE void stage(uint32_t staging, const float (&factor)[2]) const {
+    const unsigned thread = fresh_thread();
     TILEWISE_UNROLL
-    for (int column = 0; column < kPieces * kWidth; column += 32) {
-      const float* x = acc_[column / kWidth] + column % kWidth / 2 + 2 * r;
-      uint32_t pairs[] = {pack<T>(x[0], x[1]), pack<T>(x[4], x[5]), pack<T>(x[8], x[9]), pack<T>(x[12], x[13])};
-      transpose_in_quad(pairs);
-      if (column < columns - own)
-        *reinterpret_cast<uint4*>(out + own + column) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    for (int column = 0; column < kColumns; column += 16) {
+      const float* x = acc_[column / kWidth] + column % kWidth / 2;
+      uint32_t pairs[4];
+      TILEWISE_UNROLL
+      for (int i = 0; i < 4; ++i) pairs[i] = pack<T>(x[2 * i] * factor[i % 2], x[2 * i + 1] * factor[i % 2]);
+      store_matrices(staging + own_offset(thread, column / 16), pairs);
+    }
+    fence_async_proxy();  // before the copy engine overwrites them
+    __syncwarp();
+  }
+
+  // Each lane finds where one of the warp's rows goes, and eight lanes copy a row of a panel.
+  TILEWISE_DEVICE static void copy_rows(const Params& params, const Tile& tile, uint32_t staging) {
+    const Problem& p = params.problem;
+    const unsigned thread = fresh_thread(), first_row = thread / 32 * kWarpRows, chunk = thread % 8;
+    const Row own = params.order(tile, first_row + thread % kWarpRows);
+    T* const start = own.exists ? p.out.at<T>(tile.batch, own.head, tile.q_begin + own.query) : nullptr;
+#pragma unroll 1
+    for (int step = 0; step < kWarpRows / 4; ++step) {
+      const unsigned row = 4 * step + thread % 32 / 8;
+      T* const out = pointer_of_lane(start, row);
+      const int column = kFirst + 8 * chunk, left = out ? p.dv - column : 0;
+      uint4 chunks[kColumns / kPanelColumns];
+      TILEWISE_UNROLL
+      for (int panel = 0; panel < kColumns / kPanelColumns; ++panel) {
+        chunks[panel] = load_shared(staging + chunk_offset<kRows>(first_row + row, chunk) + panel * kPanelBytes);
+      }
+      TILEWISE_UNROLL
+      for (int panel = 0; panel < kColumns / kPanelColumns; ++panel) {
+        if (panel * kPanelColumns < left)
+          __stwb(reinterpret_cast<uint4*>(out + column + panel * kPanelColumns), chunks[panel]);
+      }
     }
   }
 
-  TILEWISE_DEVICE void write_part(int r, float* out) const {
-    out += kFirst + lane_index() % 4 * 2;
-    TILEWISE_UNROLL
-    for (int column = 0; column < kPieces * kWidth; column += 8) {
-      const float* x = acc_[column / kWidth] + column % kWidth / 2 + 2 * r;
-      *reinterpret_cast<float2*>(out + column) = {x[0], x[1]};
+  template <int kRow>
+  TILEWISE_DEVICE void write_part(const Params& params, const Tile& tile, float factor) const {
+    const int row = row_in_tile(kRow), index = params.parts.index(block_number(), tile.part, row);
+    const int first = opaque(index * kWide + kFirst + fresh_thread() % 4 * 4);
+    if (params.order(tile, row).exists) {
+      float* out = params.parts.out + first;
+      TILEWISE_UNROLL
+      for (int column = 0; column < kColumns; column += 16) {
+        const float* x = acc_[column / kWidth] + column % kWidth / 2 + 2 * kRow;
+        *reinterpret_cast<float4*>(out + column) = {x[0] * factor, x[1] * factor, x[4] * factor, x[5] * factor};
+      }
     }
+    __syncwarp();
   }
 };
 

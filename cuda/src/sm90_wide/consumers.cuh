@@ -37,7 +37,6 @@ class Scorer {
     const int end = uniform(tile.end_block);
     Cursor<kStages> keys = take();
     start_scores(keys);
-    mma_wait<0>();
     weigh<true>(tile, block, keys);
     columns_.clear();
 
@@ -48,9 +47,9 @@ class Scorer {
       start_scores(keys);
       if (!kLatent) values = take();
       start_values(values, block - 1);
-      mma_wait<1>();
       const float2 shrink = weigh<false>(tile, block, keys);
-      finish_values(values);
+      columns_.finish();
+      release(values, 1);
       columns_.shrink(shrink);
     }
 
@@ -60,8 +59,8 @@ class Scorer {
     start_values(values, end - 1);
     const float2 last_factor = close(tile);
     meet();
-    finish_values(values);
-    columns_.write(params_, tile, last_factor);
+    columns_.finish();
+    columns_.write(params_, tile, last_factor, shared_.panel(values), [&] { release(values, 1); });
   }
 
   // Waits for the next stage. The fence shows wgmma what was gathered there, and the weights that were last written.
@@ -75,27 +74,23 @@ class Scorer {
   }
 
   TILEWISE_DEVICE void release(Cursor<kStages> at, int warpgroups) {
-    shared_.release<Release::kByEveryLane>(at, params_.schedule.is_paired, warpgroups);
-  }
-
-  // Where this lane points load_matrices or store_matrices, for its warp's rows.
-  TILEWISE_DEVICE static uint32_t own_offset(int step) {
-    return fragment_offset<kRows>(threadIdx.x % kWarpgroup / 32 * kWarpRows, step);
+    shared_.release(at, params_.schedule.is_paired, warpgroups);
   }
 
   TILEWISE_DEVICE void load_queries() {
     const Cursor<kStages> at = take();
+    const unsigned thread = fresh_thread();
     if constexpr (kLatent) {
       TILEWISE_UNROLL
       for (int step = 0; step < kNarrow / 16; ++step) {
         uint32_t narrow[4];
-        load_matrices(narrow, shared_.panel(at, kWidePanels) + own_offset(step));
-        store_matrices(shared_address(shared_.narrow_q) + own_offset(step), narrow);
+        load_matrices(narrow, shared_.panel(at, kWidePanels) + own_offset(thread, step));
+        store_matrices(shared_address(shared_.narrow_q) + own_offset(thread, step), narrow);
       }
     }
     TILEWISE_UNROLL
     for (int step = 0; step < kWide / 16; ++step)
-      load_matrices(queries_ + 4 * step, shared_.panel(at) + own_offset(step));
+      load_matrices(queries_ + 4 * step, shared_.panel(at) + own_offset(thread, step));
     pin(queries_);
     release(at, 2);
   }
@@ -111,13 +106,15 @@ class Scorer {
     mma_commit();
   }
 
-  // Turns the finished scores of a block into weights in shared memory, and gives what acc must then shrink by.
+  // Waits for the scores of a block, turns them into weights in shared memory, and gives what acc must then shrink by.
   template <bool kFirst>
   TILEWISE_DEVICE float2 weigh(const Tile& tile, int block, Cursor<kStages> keys) {
+    const bool is_edge = uniform(block < tile.first_inner || block >= tile.end_inner) && !all_listed(keys);
+    mma_wait<kFirst ? 0 : 1>();
     pin(scores_);
     meet();
     if (!params_.is_plain) scale_and_cap<T>(scores_, params_.problem);
-    if (uniform(block < tile.first_inner || block >= tile.end_inner)) {
+    if (is_edge) {
       if (params_.problem.has_key_indices) hide_unlisted(keys);
       if (!params_.problem.has_key_indices) hide_outside_band(tile, block);
     }
@@ -128,7 +125,7 @@ class Scorer {
     for (int step = 0; step < kKeys / 16; ++step) {
       const float* x = scores_ + 8 * step;
       const uint32_t pairs[] = {pack<T>(x[0], x[1]), pack<T>(x[2], x[3]), pack<T>(x[4], x[5]), pack<T>(x[6], x[7])};
-      store_matrices(shared_.weights<kLatent>(keys, block) + own_offset(step), pairs);
+      store_matrices(shared_.weights<kLatent>(keys, block) + own_offset(threadIdx.x % kWarpgroup, step), pairs);
     }
     float shrink[] = {1, 1, 1, 1};
     softmax_.rescale(shrink);
@@ -142,15 +139,22 @@ class Scorer {
   }
 
   TILEWISE_DEVICE void hide_outside_band(const Tile& tile, int block) {
-    const int upper = params_.order(tile, opaque(row_in_tile(0))).query;
-    const int lower = params_.order(tile, opaque(row_in_tile(1))).query;
-    tile.band.hide(scores_, MixedPlace{upper, block * kKeys + lane_index() % 4 * 2, lower - upper, 0});
+    const int upper = params_.order(tile, row_in_tile(0)).query;
+    const int lower = params_.order(tile, row_in_tile(1)).query;
+    tile.band.hide(scores_, MixedPlace{upper, block * kKeys + int(fresh_thread() % 4 * 2), lower - upper, 0});
+  }
+
+  TILEWISE_DEVICE uint2 listed(Cursor<kStages> keys) const {
+    return *reinterpret_cast<const uint2*>(shared_.visible[keys.stage()]);
+  }
+
+  TILEWISE_DEVICE bool all_listed(Cursor<kStages> keys) const {
+    return params_.problem.has_key_indices && __all_sync(kWholeWarp, (listed(keys).x & listed(keys).y) == ~0u);
   }
 
   TILEWISE_DEVICE void hide_unlisted(Cursor<kStages> keys) {
-    const uint2 visible = *reinterpret_cast<const uint2*>(shared_.visible[keys.stage()]);
-    if (__all_sync(kWholeWarp, (visible.x & visible.y) == ~0u)) return;
-    const int shift = opaque(lane_index()) % 4 * 2;
+    const uint2 visible = listed(keys);
+    const int shift = fresh_thread() % 4 * 2;
     const uint32_t own[] = {visible.x >> shift, visible.y >> shift};
     TILEWISE_UNROLL
     for (int i = 0; i < kKeys / 2; ++i) {
@@ -162,16 +166,11 @@ class Scorer {
     columns_.start(shared_.weights<kLatent>(values, block), shared_.panel(values));
   }
 
-  TILEWISE_DEVICE void finish_values(Cursor<kStages> values) {
-    columns_.finish();
-    release(values, 1);
-  }
-
   // Writes each row's lse or mass, and gives the factors that turn acc into the output.
   TILEWISE_DEVICE float2 close(const Tile& tile) {
     const Problem& p = params_.problem;
     const Row rows[] = {params_.order(tile, row_in_tile(0)), params_.order(tile, row_in_tile(1))};
-    const auto sink = [&](int r) { return tile.has_sink && rows[r].exists ? sink_of(p, rows[r].head) : -INFINITY; };
+    const auto sink = [&](int r) { return tile.part == 0 && rows[r].exists ? sink_of(p, rows[r].head) : -INFINITY; };
     const float sinks[] = {sink(0), sink(1)};
     __syncwarp();
     Mass mass[2];
@@ -181,8 +180,8 @@ class Scorer {
     for (int r = 0; r < 2; ++r) {
       if (softmax_.total[r] == 0) factor[2 * r] = kEmptyRow;
       if (!rows[r].exists || lane_index() % 4 != 0) continue;
-      if (tile.part != kWholeTile) {
-        params_.parts.masses[tile.part * params_.parts.rows + row_in_tile(r)] = mass[r];
+      if (tile.parts > 1) {
+        params_.parts.masses[params_.parts.index(block_number(), tile.part, row_in_tile(r))] = mass[r];
       } else if (p.lse) {
         *p.lse.at<float>(tile.batch, rows[r].head, tile.q_begin + rows[r].query) = mass[r].lse();
       }
@@ -199,6 +198,8 @@ class Partner {
       : params_(params), shared_(shared), planner_(params, shared), plans_(warp == 0) {}
 
   TILEWISE_DEVICE void run() {
+    planner_.find_share();
+    named_arrive(kShareFound, 2 * kWarpgroup);
 #pragma unroll 1
     for (int ahead = 0; plans_ && ahead < 2; ++ahead) planner_.publish_next();
     shared_.for_each_tile([&](const Tile& tile) { attend(tile); });
@@ -207,7 +208,7 @@ class Partner {
  private:
   const Params& params_;
   Shared& shared_;
-  Planner planner_;
+  const Planner planner_;
   const bool plans_;
   Cursor<kStages> values_;
   Columns<T, kScorerColumns, 2, (kWide - kScorerColumns) / 2> columns_;
@@ -219,16 +220,22 @@ class Partner {
     const int end = uniform(tile.end_block);
     values_.count += kLatent ? 1 : 2;  // past the queries, and the first block of K
 #pragma unroll 1
-    for (int block = uniform(tile.first_block); block < end; ++block) {
+    for (int block = uniform(tile.first_block);; ++block) {
       if (!kLatent && block + 1 < end) values_.advance();
       meet();
       columns_.shrink(shared_.shrink[block & 1][quad_index()]);
       columns_.start(shared_.weights<kLatent>(values_, block), shared_.panel(values_));
       columns_.finish();
-      shared_.release<Release::kByOneLane>(values_, params_.schedule.is_paired);
-      values_.advance();
+      if (block + 1 == end) break;
+      release_values();
     }
-    columns_.write(params_, tile, shared_.last_factor[quad_index()]);
+    columns_.write(params_, tile, shared_.last_factor[fresh_thread() / 4], shared_.panel(values_),
+                   [&] { release_values(); });
+  }
+
+  TILEWISE_DEVICE void release_values() {
+    shared_.release(values_, params_.schedule.is_paired);
+    values_.advance();
   }
 };
 

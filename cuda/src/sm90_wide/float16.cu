@@ -2,6 +2,6 @@
 
 namespace tilewise::cuda::sm90_wide {
 
-Variant float16_variant(bool is_latent) { return variant<Half>(is_latent); }
+Variant float16_variant(Form form) { return variant<Half>(form); }
 
 }  // namespace tilewise::cuda::sm90_wide

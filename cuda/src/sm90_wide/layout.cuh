@@ -23,6 +23,7 @@ struct Share {
   int batch, unit;  // the next unit, counted within its sequence
   int done;         // how much of that unit's cost earlier teams have taken
   int left, size;   // this team's cost
+  int published;    // tiles so far
   bool splits;      // if not, every unit costs 1
 };
 
@@ -35,16 +36,20 @@ struct Shared {
   float2 shrink[2][kRows / 2], last_factor[kRows / 2];
   alignas(8) uint16_t visible[kStages][kWarps];  // with key_indices, a bit for each key of the stage
 
+  // With codes, what each thread of the loader has found out about its next row. It has no registers for that.
+  const char* code_starts[kWarpgroup];
+  float code_scales[kWarpgroup];
+
   Tile tiles[kTileSlots];
   Share share;
   Ring<kTileSlots, Release::kByEveryLane> tile_ring;
   Ring<kStages> ring;
 
   // Every thread of the consumers, in both blocks of a pair, counts once at an empty stage.
-  TILEWISE_DEVICE void init(bool is_paired) {
+  TILEWISE_DEVICE void init(bool is_paired, Form form) {
     tile_ring.init(kThreads / 32);
     for (int i = 0; i < kStages; ++i) {
-      ring.full[i].init(kWarps);
+      ring.full[i].init(form == Form::kLatentCodes ? kWarpgroup : kWarps);
       ring.empty[i].init(2 * kWarpgroup * (is_paired ? 2 : 1));
     }
     fence_async_proxy();
@@ -61,15 +66,11 @@ struct Shared {
   }
 
   // A consumer warp hands a stage back. It speaks for both warpgroups if the other has no use for that stage.
-  template <Release kRelease>
   TILEWISE_DEVICE void release(Cursor<kStages> at, bool is_paired, int warpgroups = 1) {
     Barrier& empty = ring.empty[at.stage()];
-    if (kRelease == Release::kByEveryLane) arrive_times(empty, warpgroups);
+    arrive_times(empty, warpgroups);
     __syncwarp();
-    in_one_lane([&] {
-      if (kRelease == Release::kByOneLane) arrive_times(empty, 32 * warpgroups);
-      if (is_paired) arrive_at_partner(empty, 32 * warpgroups);
-    });
+    if (is_paired) in_one_lane([&] { arrive_at_partner(empty, 32 * warpgroups); });
   }
 
   // Calls body for each tile that the planner publishes.
@@ -86,11 +87,13 @@ struct Shared {
 
 static_assert(sizeof(Shared) <= 227 * 1024, "the buffers must fit in shared memory");
 
+enum NamedBarrier { kConsumersMeet = 1, kScorerAlone, kPartnerAlone, kShareFound };
+
 // The consumers meet once the scores of a block are done, and once more at the end of a tile. Each time, the weights of
 // the block before are ready, and the product with those before them is done.
-TILEWISE_DEVICE void meet() { named_sync(1, 2 * kWarpgroup); }
+TILEWISE_DEVICE void meet() { named_sync(kConsumersMeet, 2 * kWarpgroup); }
 
-// The thread's number among the blocks that the schedule counts. The blocks of a pair lie along y.
+// The number by which the schedule knows this thread block. The blocks of a pair lie along y.
 TILEWISE_DEVICE int block_number() { return blockIdx.x * gridDim.y + blockIdx.y; }
 
 }  // namespace tilewise::cuda::sm90_wide

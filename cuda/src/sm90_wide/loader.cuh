@@ -4,26 +4,31 @@
 // queries, listed keys, short pages, and the blocks at a sequence's ends. A row that must not be read arrives as zeros.
 #pragma once
 
-#include "layout.cuh"
+#include "codes.cuh"
 
 namespace tilewise::cuda::sm90_wide {
 
-template <class T, bool kLatent>
+template <class T, Form kForm>
 class Loader {
+  static constexpr bool kLatent = kForm != Form::kWide, kHasCodes = kForm == Form::kLatentCodes;
+
  public:
   TILEWISE_DEVICE Loader(const Params& params, Shared& shared, int warp)
       : params_(params), p_(params.problem), shared_(shared), warp_(warp) {}
 
   TILEWISE_DEVICE void run() {
+    named_sync(kShareFound, 2 * kWarpgroup);
     shared_.for_each_tile([&](const Tile& tile) {
       load_queries(tile);
-      const int first = uniform(tile.first_block), count = uniform(tile.end_block) - first;
-#pragma unroll 1
-      for (int i = 0; i < (kLatent ? count : 2 * count); ++i) {
-        const bool is_last = i == 2 * count - 1, values = kLatent || is_last || (i > 0 && i % 2 == 0);
-        load_keys(tile, first + (kLatent ? i : (i + 1) / 2 - values), values);
+      const int first = uniform(tile.first_block), end = uniform(tile.end_block);
+      if constexpr (kHasCodes) {
+        load_codes(tile, first, end);
+      } else {
+        load_blocks(tile, first, end - first);
       }
     });
+    // The other block of a pair must not arrive at the barriers of one that has ended.
+    for (int i = 0; i < kStages; ++i, stage_.advance()) shared_.ring.acquire(stage_);
   }
 
  private:
@@ -36,6 +41,14 @@ class Loader {
   // A warp gathers 16 rows. With qv, its upper lanes look after the narrow part of each, and its lower ones the wide.
   TILEWISE_DEVICE int own_row() const { return warp_ * kWarpRows + lane_index() % kWarpRows; }
   TILEWISE_DEVICE static bool has_narrow_part() { return kLatent && lane_index() >= kWarpRows; }
+
+  TILEWISE_DEVICE void load_blocks(const Tile& tile, int first, int count) {
+#pragma unroll 1
+    for (int i = 0; i < (kLatent ? count : 2 * count); ++i) {
+      const bool is_last = i == 2 * count - 1, values = kLatent || is_last || (i > 0 && i % 2 == 0);
+      load_keys(tile, first + (kLatent ? i : (i + 1) / 2 - values), values);
+    }
+  }
 
   TILEWISE_DEVICE void load_queries(const Tile& tile) {
     const Row row = params_.order(tile, own_row());
@@ -51,7 +64,7 @@ class Loader {
       load_boxes(values ? params_.v : params_.k, locate(tile, first));
       return;
     }
-    const int key = p_.has_key_indices ? listed_key(tile, first + own_row()) : readable_key(tile, first + own_row());
+    const int key = own_key(tile, block);
     const T* start = nullptr;
     if (key >= 0) {
       const Corner at = locate(tile, key);
@@ -61,8 +74,46 @@ class Loader {
     gather(start, values ? p_.dv : p_.d);
   }
 
-  // The key, or -1 if it does not exist or its page may have been freed.
-  TILEWISE_DEVICE static int readable_key(const Tile& tile, int key) {
+  // The next block is looked up, and brought to L2, while the codes of this one are on their way.
+  TILEWISE_DEVICE void load_codes(const Tile& tile, int first, int end) {
+    const char*& start = shared_.code_starts[threadIdx.x];
+    float& scale = shared_.code_scales[threadIdx.x];
+#pragma unroll 1
+    for (int block = first - 1; block < end; ++block) {
+      const CodeRows rows(p_, shared_.panel(stage_), warp_);
+      if (block >= first) {
+        shared_.ring.acquire(stage_);
+        rows.copy(start, scale);
+        note_visible(start);
+      }
+      if (block + 1 < end) find_codes(tile, block + 1, start, scale);
+      if (block < first) continue;
+      sm80::for_code_type(p_.k.dtype, [&](auto code) { rows.widen<decltype(code)>(); });
+      announce();
+    }
+  }
+
+  TILEWISE_DEVICE void find_codes(const Tile& tile, int block, const char*& start, float& scale) const {
+    const int key = own_key(tile, block);
+    start = nullptr, scale = 0;
+    if (key >= 0) {
+      const Corner at = locate(tile, key);
+      const char* row = (has_narrow_part() ? p_.k : p_.v).template at<const char>(at.batch, at.head, at.row);
+      TILEWISE_UNROLL
+      for (int byte = 0; byte < kWide; byte += 128) {
+        if (byte < (has_narrow_part() ? p_.d : p_.dv)) prefetch_to_l2(row + byte);
+      }
+      const Scale& scales = has_narrow_part() ? p_.k_scale : p_.v_scale;
+      start = row;
+      scale = scales.runs ? *scales.runs.at<const float>(at.batch, at.head, at.row) : scales.number;
+    }
+    __syncwarp();
+  }
+
+  // This lane's key in the block, or -1 if it does not exist or its page may have been freed.
+  TILEWISE_DEVICE int own_key(const Tile& tile, int block) const {
+    const int key = block * kKeys + own_row();
+    if (p_.has_key_indices) return listed_key(tile, key);
     return key >= tile.band.first_key(0) && key < tile.band.keys ? key : -1;
   }
 
@@ -79,10 +130,9 @@ class Loader {
     return key >= tile.band.first_key(tile.query) && key < tile.band.end_key(tile.query) ? key : -1;
   }
 
-  TILEWISE_DEVICE Corner locate(const Tile& tile, unsigned key) const {
-    if (!p_.page_table) return {0, tile.k_begin + int(key), tile.kv_head, p_.packed ? 0 : tile.batch};
-    const unsigned page_size = p_.page_size;
-    return {0, int(key % page_size), tile.kv_head, int(p_.physical_page(tile.batch, key / page_size))};
+  TILEWISE_DEVICE Corner locate(const Tile& tile, int key) const {
+    if (!p_.page_table) return {0, tile.k_begin + key, tile.kv_head, p_.packed ? 0 : tile.batch};
+    return {0, key % params_.page_size, tile.kv_head, int(p_.physical_page(tile.batch, key / params_.page_size))};
   }
 
   // The warps of the block, or of the pair, take the panels in turn.
@@ -110,8 +160,7 @@ class Loader {
   TILEWISE_DEVICE void gather(const T* start, int wide_columns) {
     const int chunk = lane_index() % 8;
     const auto copy = [&](uint32_t to, int lane, int columns, auto panels) {
-      const auto from =
-          reinterpret_cast<const char*>(__shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(start), lane));
+      const auto from = reinterpret_cast<const char*>(pointer_of_lane(start, lane));
       const int left = from ? columns - 8 * chunk : 0;
       TILEWISE_UNROLL
       for (int panel = 0; panel < panels; ++panel) {
@@ -127,12 +176,21 @@ class Loader {
       if (kLatent) copy(to + kWidePanels * kPanelBytes, kWarpRows + row, p_.d, std::integral_constant<int, 1>{});
     }
     hold_for_copies(full);
-    const unsigned present = __ballot_sync(kWholeWarp, start != nullptr);
     __syncwarp();
-    in_one_lane([&] {
-      shared_.visible[stage_.stage()][warp_] = present;
-      full.arrive();
-    });
+    note_visible(start);
+    announce();
+  }
+
+  TILEWISE_DEVICE void note_visible(const void* start) {
+    const unsigned present = __ballot_sync(kWholeWarp, start != nullptr);
+    in_one_lane([&] { shared_.visible[stage_.stage()][warp_] = present; });
+  }
+
+  // Codes were widened by every lane, so every lane speaks for itself.
+  TILEWISE_DEVICE void announce() {
+    Barrier& full = shared_.ring.full[stage_.stage()];
+    if (kHasCodes) full.arrive();
+    if (!kHasCodes) in_one_lane([&] { full.arrive(); });
     stage_.advance();
   }
 };

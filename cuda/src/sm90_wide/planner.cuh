@@ -18,38 +18,40 @@ class Planner {
   TILEWISE_DEVICE Planner(const Params& params, Shared& shared)
       : params_(params), p_(params.problem), schedule_(params.schedule), shared_(shared) {}
 
-  // Every thread of the block calls this first. The block must synchronise before the stages are used.
+  // The whole warpgroup calls this first, and then its first warp alone plans. It borrows the first stage.
   TILEWISE_DEVICE void find_share() const {
     if (!schedule_.in_shares) {
       if (threadIdx.x == kPlanningThread) shared_.share = {};
+      __syncwarp();
       return;
     }
     Load* loads = reinterpret_cast<Load*>(shared_.stages);
-    for (int b = threadIdx.x; b < p_.batch; b += kThreads) {
-      const Band band = Band::of(p_, p_.sequence(b));
+    for (int b = threadIdx.x % kWarpgroup; b < p_.batch; b += kWarpgroup) {
+      const Band band = place_of(b).band;
       const Blocks blocks = blocks_of(band, 0, band.queries);
       loads[b] = {int(p_.kv_heads) * units_of(band), kUnitCost + blocks.end - blocks.first};
     }
-    if (threadIdx.x == kPlanningThread && params_.parts.splits) params_.parts.splits[block_number()].parts = 0;
-    __syncthreads();
+    if (threadIdx.x == kPlanningThread) params_.parts.later[block_number()].part = 0;
+    __syncwarp();
+    named_sync(kPartnerAlone, kWarpgroup);
     if (uniform(threadIdx.x / 32) == kPlanningThread / 32) cut_line(loads);
   }
 
   // One warp publishes the next tile, or that there is none.
-  TILEWISE_DEVICE void publish_next() {
-    Barrier& full = shared_.tile_ring.acquire(slot_);
-    Tile& tile = shared_.tiles[slot_.stage()];
+  TILEWISE_DEVICE void publish_next() const {
     Share share = shared_.share;
+    const Cursor<kTileSlots> slot{unsigned(uniform(share.published++))};
+    shared_.tile_ring.empty[slot.stage()].wait(slot.parity() ^ 1);
+    Tile& tile = shared_.tiles[slot.stage()];
     __syncwarp();
     const Work work = schedule_.in_shares ? next_of_share(share) : next_in_turn(share);
     if (lane_index() == 0) {
       shared_.share = share;
       tile.batch = work.batch;
       if (work.batch >= 0) describe(work, tile);
-      full.arrive();
+      shared_.tile_ring.full[slot.stage()].arrive();
     }
     __syncwarp();
-    slot_.advance();
   }
 
  private:
@@ -59,22 +61,32 @@ class Planner {
     int units, cost;  // a sequence's units all count as equal
   };
 
+  // A Sequence in 32 bits.
+  struct Place {
+    int q_begin, k_begin;
+    Band band;
+  };
+
   struct Work {
     int batch = -1, kv_head = 0, unit = 0;  // the unit counts within its bundle
+    Place sequence = {};
     Blocks blocks = {0, kMaxLength};
-    int part = kWholeTile, parts = 0;  // only a first part knows how many there are
+    int part = 0, parts = 1;
   };
 
   const Params& params_;
   const Problem& p_;
   const Schedule& schedule_;
   Shared& shared_;
-  Cursor<kTileSlots> slot_;
 
   TILEWISE_DEVICE int team() const { return block_number() / schedule_.team_size; }
-  TILEWISE_DEVICE int unit_rows() const { return schedule_.team_size * kRows; }
   TILEWISE_DEVICE int units_of(const Band& band) const {
-    return ceil_div(band.queries * params_.order.pitch, unit_rows());
+    return schedule_.team_size.covering(ceil_div(band.queries * params_.order.pitch.value, kRows));
+  }
+
+  TILEWISE_DEVICE Place place_of(int batch) const {
+    const Sequence sequence = p_.sequence(batch);
+    return {int(sequence.q_begin), int(sequence.k_begin), Band::of(p_, sequence)};
   }
 
   // The blocks that these queries need. Even if they see nothing they take one, in which every key is hidden.
@@ -110,7 +122,7 @@ class Planner {
     int place = team() * size - (through - own);
     for (int b = first; b < end && place >= 0; ++b) {
       const int each = splits ? loads[b].cost : 1;
-      if (place < loads[b].units * each) shared_.share = {b, place / each, place % each, size, size, splits};
+      if (place < loads[b].units * each) shared_.share = {b, place / each, place % each, size, size, 0, splits};
       place -= loads[b].units * each;
     }
     __syncwarp();
@@ -118,10 +130,11 @@ class Planner {
 
   TILEWISE_DEVICE Work next_of_share(Share& share) const {
     for (; uniform(share.left > 0 && share.batch < p_.batch); ++share.batch, share.unit = 0) {
-      const Band band = Band::of(p_, p_.sequence(share.batch));
+      const Place sequence = place_of(share.batch);
+      const Band& band = sequence.band;
       const int units = units_of(band);
       if (uniform(share.unit >= units * int(p_.kv_heads))) continue;
-      Work work{share.batch, share.unit / units, share.unit % units};
+      Work work{share.batch, share.unit / units, share.unit % units, sequence};
       const Blocks all = blocks_of(band, 0, band.queries);
       const int cost = share.splits ? kUnitCost + all.end - all.first : 1;
       const int begin = share.done, end = min(cost, begin + share.left);
@@ -129,13 +142,9 @@ class Planner {
       if (!uniform(share.splits)) return work;
       if (uniform(end) <= kUnitCost) break;  // all its keys are the next team's
       work.blocks = {all.first + max(begin - kUnitCost, 0), all.first + end - kUnitCost};
-      if (begin > kUnitCost) {
-        work.part = Parts::later(block_number());
-      } else if (end < cost) {
-        work.part = Parts::first(block_number());
-        // Sequences that overlap, as only bad indices make them, could have overflowed the sum of the costs.
-        work.parts = min(1 + ceil_div(cost - end, share.size), schedule_.teams - team());
-      }
+      // Sequences that overlap, as only bad indices make them, could have overflowed the sum of the costs.
+      work.part = min(ceil_div(work.blocks.first - all.first, share.size), team());
+      work.parts = work.part + min(1 + ceil_div(cost - end, share.size), schedule_.teams - team());
       return work;
     }
     return {};
@@ -144,42 +153,46 @@ class Planner {
   // The order of the teams is reversed in every other turn, and that of the units in every other set of bundles. Costs
   // that rise along a sequence then come to about the same for every team, and the last units are the cheapest.
   TILEWISE_DEVICE Work next_in_turn(Share& share) const {
-    const int together = schedule_.bundles_together, sets = ceil_div(schedule_.bundles, together);
     while (true) {
       const int turn = uniform(share.unit++);
       const int number = turn * schedule_.teams + (turn % 2 ? schedule_.teams - 1 - team() : team());
-      if (number >= schedule_.bundles * schedule_.units) return {};
-      const int set = number / (together * schedule_.units), within = number % (together * schedule_.units);
-      const int members = min(together, schedule_.bundles - set * together), bundle = set * together + within % members;
-      const int unit = (sets - set) % 2 ? schedule_.units - 1 - within / members : within / members;
-      if (!p_.packed) return {bundle / int(p_.kv_heads), bundle % int(p_.kv_heads), unit};
-      const Slot slot = find_owner(p_.batch, unit, [&](int b) {
-        return int(clamp<int64_t>(p_.cu_seqlens_q.index(b), 0, p_.nq)) * params_.order.pitch / unit_rows() + b;
-      });
-      if (uniform(slot.tile < units_of(Band::of(p_, p_.sequence(slot.batch))))) return {slot.batch, bundle, slot.tile};
+      if (number >= schedule_.units) return {};
+      const int set = number / schedule_.set_units, within = number % schedule_.set_units;
+      const Divisor& members = schedule_.set_bundles[set + 1 == schedule_.sets];
+      const int bundle = set * schedule_.set_bundles[0].value + within % members;
+      const int last = schedule_.set_units.value / schedule_.set_bundles[0] - 1;
+      const int unit = (schedule_.sets - set) % 2 ? last - within / members : within / members;
+      const auto first_slot = [&](int b) {
+        const int token = clamp<int64_t>(p_.cu_seqlens_q.index(b), 0, p_.nq);
+        return token * params_.order.pitch.value / kRows / schedule_.team_size + b;
+      };
+      const Slot slot = p_.packed ? find_owner(p_.batch, unit, first_slot) : Slot{bundle / params_.kv_heads, unit};
+      const Place sequence = place_of(slot.batch);
+      if (uniform(slot.tile < units_of(sequence.band)))
+        return {slot.batch, bundle % params_.kv_heads, slot.tile, sequence};
     }
   }
 
   TILEWISE_DEVICE void describe(const Work& work, Tile& tile) const {
-    const Sequence sequence = p_.sequence(work.batch);
-    const Band band = Band::of(p_, sequence);
-    const int pitch = params_.order.pitch, unit_row = work.unit * unit_rows();
+    const Place& sequence = work.sequence;
+    const Band& band = sequence.band;
+    const Divisor& pitch = params_.order.pitch;
+    const int unit_rows = schedule_.team_size.value * kRows, unit_row = work.unit * unit_rows;
     const int row = unit_row + block_number() % schedule_.team_size * kRows;
-    const auto end_query = [&](int end_row) { return min(ceil_div(end_row, pitch), band.queries); };
+    const auto end_query = [&](int end_row) { return min(pitch.covering(end_row), band.queries); };
     tile.kv_head = work.kv_head;
     tile.query = row / pitch, tile.head = row % pitch;
     tile.q_begin = sequence.q_begin, tile.k_begin = sequence.k_begin;
     tile.band = band;
 
     // A part may lie outside what this unit sees. It then keeps one of its own blocks, which is all hidden.
-    const Blocks seen = blocks_of(band, unit_row / pitch, end_query(unit_row + unit_rows()));
+    const Blocks seen = blocks_of(band, unit_row / pitch, end_query(unit_row + unit_rows));
     tile.first_block = clamp(seen.first, work.blocks.first, work.blocks.end - 1);
     tile.end_block = clamp(seen.end, tile.first_block + 1, work.blocks.end);
     tile.first_inner = ceil_div(band.first_key(end_query(row + kRows) - 1), kKeys);
     tile.end_inner = p_.has_key_indices ? 0 : max(band.end_key(tile.query), 0) / kKeys;
-    tile.part = work.part;
-    tile.has_sink = p_.sinks && work.part != Parts::later(block_number());
-    if (work.parts) params_.parts.splits[block_number()] = {work.parts, tile};
+    tile.part = work.part, tile.parts = work.parts;
+    if (work.part > 0) params_.parts.later[block_number()] = tile;
   }
 };
 

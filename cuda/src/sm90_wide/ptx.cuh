@@ -42,9 +42,34 @@ TILEWISE_DEVICE void tma_load_to_pair(uint32_t to, const CUtensorMap& map, Corne
       : "memory");
 }
 
-// Every thread of both blocks waits here for the others.
+// Every thread of both blocks waits here, after which each block may use the barriers that the other has initialised.
 TILEWISE_DEVICE void sync_pair() {
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  asm volatile(
+      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+          : "memory");
+}
+
+// These two are volatile so that ptxas keeps their order. Short of registers, it would put off a load until it is
+// needed.
+TILEWISE_DEVICE uint4 load_shared(uint32_t from) {
+  uint4 x;
+  asm volatile("ld.volatile.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "r"(from)
+               : "memory");
+  return x;
+}
+
+TILEWISE_DEVICE void store_shared(uint32_t to, uint4 x) {
+  asm volatile("st.volatile.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w)
+               : "memory");
+}
+
+TILEWISE_DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+template <class T>
+TILEWISE_DEVICE T* pointer_of_lane(T* pointer, int lane) {
+  return reinterpret_cast<T*>(__shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(pointer), lane));
 }
 
 }  // namespace tilewise::cuda::sm90_wide
