@@ -23,7 +23,7 @@ class Scorer {
  private:
   const Params& params_;
   Shared& shared_;
-  Cursor<kStages> next_;
+  Cursor<kStages> next_, shrink_;
 
   uint32_t queries_[kWide / 4];
   float scores_[kKeys / 2];
@@ -129,7 +129,9 @@ class Scorer {
     }
     float shrink[] = {1, 1, 1, 1};
     softmax_.rescale(shrink);
-    return publish(shared_.shrink[block & 1], {shrink[0], shrink[2]});
+    float2* const factors = shared_.shrink[shrink_.stage()];
+    shrink_.advance();
+    return publish(factors, {shrink[0], shrink[2]});
   }
 
   TILEWISE_DEVICE static float2 publish(float2* factors, float2 own) {
@@ -210,7 +212,7 @@ class Partner {
   Shared& shared_;
   const Planner planner_;
   const bool plans_;
-  Cursor<kStages> values_;
+  Cursor<kStages> values_, shrink_;
   Columns<T, kScorerColumns, 2, (kWide - kScorerColumns) / 2> columns_;
 
   TILEWISE_DEVICE void attend(const Tile& tile) {
@@ -223,7 +225,8 @@ class Partner {
     for (int block = uniform(tile.first_block);; ++block) {
       if (!kLatent && block + 1 < end) values_.advance();
       meet();
-      columns_.shrink(shared_.shrink[block & 1][quad_index()]);
+      columns_.shrink(shared_.shrink[shrink_.stage()][quad_index()]);
+      shrink_.advance();
       columns_.start(shared_.weights<kLatent>(values_, block), shared_.panel(values_));
       columns_.finish();
       if (block + 1 == end) break;

@@ -104,18 +104,16 @@ Parts plan_parts(const Problem& p, const Schedule& schedule, Scratch& scratch) {
 
 // The loader multiplies the codes by their scales, which could overflow float16.
 const char* codes_obstacle(const Problem& p) {
-  if (!has_codes(p))
-    return p.q_scale || p.k_scale || p.v_scale
-               ? "with qv or heads wider than 256, it takes scales only for an 8-bit cache"
-               : nullptr;
-  if (!p.qv || p.arithmetic != TILEWISE_BFLOAT16)
-    return "with qv or heads wider than 256, an 8-bit cache needs qv in bfloat16";
-  if (p.q_scale || p.k_scale.span < p.d || p.v_scale.span < p.dv)
-    return "with qv, it takes no q_scale, and one scale for a key or value";
+  if (!has_codes(p) && !p.q_scale && !p.k_scale && !p.v_scale) return nullptr;
+  if (!has_codes(p) || !p.qv || p.arithmetic != TILEWISE_BFLOAT16) {
+    return "it takes an 8-bit cache only with qv in bfloat16, and scales only for such a cache";
+  }
+  if (p.q_scale || p.k_scale.span < p.d || p.v_scale.span < p.dv) {
+    return "with qv, it takes no q_scale, and only one scale for each key and value";
+  }
   const auto in_sixteens = [](const View& x) { return !x || (x.stride[0] | x.stride[1] | x.stride[2]) % 16 == 0; };
-  return (p.d | p.dv) % 16 == 0 && in_sixteens(p.k) && in_sixteens(p.v)
-             ? nullptr
-             : "the rows of an 8-bit cache must start and end on 16 bytes";
+  const bool is_aligned = (p.d | p.dv) % 16 == 0 && in_sixteens(p.k) && in_sixteens(p.v);
+  return is_aligned ? nullptr : "the rows of an 8-bit cache must start and end on 16 bytes";
 }
 
 }  // namespace

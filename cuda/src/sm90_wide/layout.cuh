@@ -32,8 +32,9 @@ struct Shared {
   char stages[kStages][kWidePanels + 1][kPanelBytes];
   char narrow_q[kPanelBytes];
 
-  // For each pair of rows that a quad holds: what acc is multiplied by before a block, and after the last.
-  float2 shrink[2][kRows / 2], last_factor[kRows / 2];
+  // For each pair of rows that a quad holds: what acc is multiplied by before a block, and after the last. Two buffers
+  // would do for the first, but racecheck then does not see that the partner has finished with one.
+  float2 shrink[kStages][kRows / 2], last_factor[kRows / 2];
   alignas(8) uint16_t visible[kStages][kWarps];  // with key_indices, a bit for each key of the stage
 
   // With codes, what each thread of the loader has found out about its next row. It has no registers for that.
