@@ -51,28 +51,16 @@ struct alignas(8) DropoutHead {
   }
 };
 
-// Each of these calls use(i, is_kept) for the elements i of a fragment of N, whose element 0 has this `key`.
+// Each of these calls use(i, is_kept) for the elements i of a fragment of N.
 
-// The keys are the columns, and `rows` are the thread's two.
+// The keys are the columns, `rows` are the thread's two, and its element 0 has this `key`.
 template <int N, class Use>
 TILEWISE_DEVICE void for_each_draw(const DropoutRow (&rows)[2], int key, uint32_t threshold, Use use) {
   TILEWISE_UNROLL
   for (int i = 0; i < N; ++i) use(i, rows[row_of(i)].keeps(uint32_t(key) + column_step(i), threshold));
 }
 
-// The keys are the rows. `columns` is aligned to 16 bytes, and starts at the query of the thread's element 0.
-template <int N, class Use>
-TILEWISE_DEVICE void for_each_transposed_draw(const DropoutRow* columns, int key, uint32_t threshold, Use use) {
-  TILEWISE_UNROLL
-  for (int i = 0; i < N; i += 4) {
-    const uint4 words = *reinterpret_cast<const uint4*>(columns + column_step(i));
-    const DropoutRow pair[] = {{words.x, words.y}, {words.z, words.w}};
-    TILEWISE_UNROLL
-    for (int j = 0; j < 4; ++j) use(i + j, pair[j % 2].keeps(uint32_t(key) + row_step(j), threshold));
-  }
-}
-
-// The same with no table: the lanes share the work on the queries. The whole warp must call it.
+// The keys are the rows, and the lanes share the work on the queries. The whole warp must call it.
 template <int N, class Use>
 TILEWISE_DEVICE void for_each_transposed_draw(DropoutHead head, Place<true> at, uint32_t threshold, Use use) {
   const int in_quad = lane_index() % 4 * 2;

@@ -143,14 +143,6 @@ struct KeyRanges {
     return {any, all.warp_overlap().overlap(any)};
   }
 
-  // The row_bits of everything that a query sees.
-  TILEWISE_DEVICE uint32_t visible_in_row(int query, int key) const {
-    uint32_t visible = 0;
-#pragma unroll 1
-    for (int r = 0; r < p.range_count; ++r) visible |= row_bits(of(query, r), key);
-    return visible;
-  }
-
   // For a fragment of up to 64. The whole warp must call it.
   template <int N, class At>
   TILEWISE_DEVICE void hide(float (&s)[N], At at, float fill = -INFINITY) const {
