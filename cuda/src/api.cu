@@ -56,7 +56,7 @@ constexpr Family kNoRows{kEveryFeature, [](const Problem&) -> const char* { retu
 
 struct Choice {
   const Family* family;  // null if none takes the problem
-  const char* obstacle;
+  const char* obstacle;  // null if none even has all its features
 };
 
 // A refusal is that of the last family that has the features, because it comes nearest.
@@ -64,11 +64,11 @@ template <size_t kCount>
 Choice first_that_takes(const Family (&families)[kCount], const Problem& p) {
   const char* obstacle = nullptr;
   for (const Family& family : families) {
-    if (feature_obstacle(p, family.features)) continue;
+    if (!asks_only_for(p, family.features)) continue;
     obstacle = family.obstacle(p);
     if (!obstacle) return {&family, nullptr};
   }
-  return {nullptr, obstacle ? obstacle : feature_obstacle(p, families[kCount - 1].features)};
+  return {nullptr, obstacle};
 }
 
 Path path_named(const char* name) {
@@ -112,6 +112,7 @@ const Family& choose(const char* name, const Problem& p, Pass pass) {
     if (path == kSm90 || (hopper.family && !(outruns && outruns(p)))) choice = hopper;
   }
   require(path, choice.obstacle);
+  if (!choice.family) require(path, ("none of its kernels takes " + describe(features_of(p))).c_str());
   return *choice.family;
 }
 

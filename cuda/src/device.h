@@ -7,7 +7,7 @@
 
 namespace tilewise::cuda {
 
-constexpr int kWidestHead = 256;  // that this port takes
+constexpr int kWidestHead = 256;  // that the main kernels take; wider heads have kernels of their own
 
 struct Device {
   int capability;  // such as 80 or 90

@@ -1,6 +1,8 @@
 // What a call may ask for that only some families of kernels can do. A family that lacks one never sees such a call.
 #pragma once
 
+#include <string>
+
 #include "common/problem.h"
 
 namespace tilewise::cuda {
@@ -18,27 +20,41 @@ enum Feature : unsigned {
   kEveryFeature = ~0u,
 };
 
-// The first feature of the problem that is not among those taken, as a reason; or null.
-inline const char* feature_obstacle(const Problem& p, unsigned taken) {
-  const struct {
+// The set that a problem asks for.
+inline unsigned features_of(const Problem& p) {
+  const auto when = [](bool asked, Feature feature) { return asked ? feature : 0u; };
+  return when(element_size(p.q.dtype) == 1, kFp8Arithmetic) | when(p.k.dtype != p.q.dtype, kNarrowCache) |
+         when(p.out.dtype != p.q.dtype, kOutDtype) | when(p.q_scale || p.k_scale || p.v_scale, kScales) |
+         when(p.d > 256 || p.dv > 256, kWideHeads) | when(bool(p.qv), kQv) | when(p.range_count > 0, kKeyRanges) |
+         when(p.has_key_indices, kKeyIndices) | when(p.dropout.active, kDropout);
+}
+
+inline bool asks_only_for(const Problem& p, unsigned features) { return (features_of(p) & ~features) == 0; }
+
+// A set in the caller's words, such as "qv together with dropout".
+inline std::string describe(unsigned features) {
+  constexpr struct {
     Feature feature;
-    bool asked;
-    const char* reason;
-  } features[] = {
-      {kFp8Arithmetic, element_size(p.q.dtype) == 1, "it takes no 8-bit q"},
-      {kNarrowCache, p.k.dtype != p.q.dtype, "k and v must have the dtype of q"},
-      {kOutDtype, p.out.dtype != p.q.dtype, "out_dtype must be the dtype of q"},
-      {kWideHeads, p.d > 256 || p.dv > 256, "it takes head sizes up to 256"},
-      {kScales, p.q_scale || p.k_scale || p.v_scale, "it does not take q_scale, k_scale or v_scale"},
-      {kQv, static_cast<bool>(p.qv), "it does not take qv"},
-      {kKeyRanges, p.range_count > 0, "it does not take key_ranges"},
-      {kKeyIndices, p.has_key_indices, "it does not take key_indices"},
-      {kDropout, p.dropout.active, "it does not take dropout"},
+    const char* name;
+  } kNames[] = {
+      {kFp8Arithmetic, "an 8-bit q"},
+      {kNarrowCache, "a cache narrower than q"},
+      {kOutDtype, "an out_dtype other than that of q"},
+      {kScales, "scales of q, k or v"},
+      {kWideHeads, "a head size over 256"},
+      {kQv, "qv"},
+      {kKeyRanges, "key_ranges"},
+      {kKeyIndices, "key_indices"},
+      {kDropout, "dropout"},
   };
-  for (const auto& [feature, asked, reason] : features) {
-    if (asked && !(taken & feature)) return reason;
+  std::string text;
+  int count = 0;
+  for (const auto& [feature, name] : kNames) {
+    if (!(features & feature)) continue;
+    text.append(count == 0 ? "" : count == 1 ? " together with " : " and ").append(name);
+    ++count;
   }
-  return nullptr;
+  return text;
 }
 
 }  // namespace tilewise::cuda

@@ -119,6 +119,14 @@ def test_packed_queries_on_pages_that_end_in_garbage(gpu, page_size, scale_rows)
     check(gpu, q, k, v, cu_seqlens_q=starts, cu_seqlens_k=None, **options)
 
 
+def test_an_empty_page_table_reads_no_scale(gpu):
+    batch = 4096  # far more sequences than there are pages with a scale
+    q, k, v = codes(gpu.random(batch, 2, 1, 64), *(gpu.random(1, 2, 16, 64) for _ in "kv"))
+    empty = torch.zeros(batch, 0, dtype=torch.int32, device="cuda")
+    options = {"page_table": empty, "kv_lens": empty.new_zeros(batch), "k_scale": scales(2, 2, 1, 1)[:1]}
+    assert not check(gpu, q, k, v, **options).any()
+
+
 @pytest.mark.parametrize("d", WIDTHS)
 def test_a_block_mask(gpu, d):
     q, k, v = gpu.inputs(500, 700, d)

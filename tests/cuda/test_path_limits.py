@@ -33,6 +33,13 @@ def test_sm90_needs_aligned_rows(gpu_path, columns):
     assert_only_cuda_takes(gpu, "16 bytes", *(x[..., columns] for x in gpu.inputs(40, 50, d=128)))
 
 
+def test_sm90_names_the_arguments_that_it_takes_only_apart(gpu_path):
+    gpu = gpu_path("cuda:sm90", "bfloat16")
+    ranges = torch.tensor([0, 9], dtype=torch.int32, device="cuda").expand(1, 40, 1, 2)
+    with pytest.raises(NotImplementedError, match="a head size over 256 together with key_ranges"):
+        tilewise.attention(*gpu.inputs(40, 50, d=512), key_ranges=ranges, backend=gpu.backend)
+
+
 @pytest.mark.parametrize("d", [64, 128, 256])
 @pytest.mark.parametrize("nq", [1, 70])
 def test_every_path_takes_the_usual_head_sizes(gpu, nq, d):

@@ -168,11 +168,11 @@ struct Axes {
 };
 
 // A block makes one sum. Doubles keep its error below that of one float, however many terms there are.
-__global__ void sum_kernel(const float* terms, Axes axes, View to) {
+__global__ void sum_kernel(const float* terms, Axes axes, int64_t first_sum, View to) {
   const auto split = [](int64_t i, const int64_t (&extent)[3]) {
     return make_longlong3(i / extent[2] / extent[1], i / extent[2] % extent[1], i % extent[2]);
   };
-  const longlong3 at = split(blockIdx.x, axes.kept);
+  const longlong3 at = split(first_sum + blockIdx.x, axes.kept);
   const int64_t middle = axes.kept[1] * axes.summed[1], inner = axes.kept[2] * axes.summed[2];
   double sum = 0;
   for (int64_t i = threadIdx.x; i < axes.summed[0] * axes.summed[1] * axes.summed[2]; i += blockDim.x) {
@@ -221,7 +221,10 @@ void sum_over_broadcast_axes(const float* terms, const int64_t (&extent)[3], con
     terms_each *= axes.summed[axis] = to.stride[axis] == 0 ? extent[axis] : 1;
   }
   const int warps = clamp<int64_t>(terms_each / 256, 1, 32);
-  if (sums > 0) launch(sum_kernel, sums, 32 * warps, 0, stream, terms, axes, to);
+  constexpr int64_t kLargestGrid = INT32_MAX;
+  for (int64_t first = 0; first < sums; first += kLargestGrid) {
+    launch(sum_kernel, std::min(sums - first, kLargestGrid), 32 * warps, 0, stream, terms, axes, first, to);
+  }
 }
 
 const char* size_obstacle(const Problem& p) {

@@ -218,7 +218,7 @@ void run(const Arguments& a, cudaStream_t stream) {
 }  // namespace
 
 bool takes(const Problem& p) {
-  if (feature_obstacle(p, 0)) return false;
+  if (features_of(p) != 0) return false;
   if (!p.q || !p.k || std::max(p.nq, p.nk) > kSquare || width_of(p) > 64 || p.group != 1) return false;
   if (p.arithmetic == TILEWISE_FLOAT32 || (p.dbias && bias_axis(p) != BiasAxis::kBoth)) return false;
   if (p.softcap != 0 || p.alibi_slopes || p.sinks || p.block_mask || p.cu_seqlens_q) return false;

@@ -27,7 +27,7 @@ Kernel kernel_for(const Problem& p) {
 
 bool suits_codes(const Problem& p) {
   if (element_size(p.k.dtype) != 1 || p.arithmetic == TILEWISE_FLOAT32) return false;
-  if (feature_obstacle(p, kFp8Arithmetic | kNarrowCache | kOutDtype | kScales)) return false;
+  if (!asks_only_for(p, kFp8Arithmetic | kNarrowCache | kOutDtype | kScales)) return false;
   const bool whole_groups = p.k_scale.span % kGroup == 0 && p.v_scale.span % kGroup == 0;
   const bool aligned = has_runs_of(4, p.q, p.d) && has_runs_of(16, p.k, p.d) && has_runs_of(16, p.v, p.dv);
   return aligned && whole_groups && p.q_scale.span == kMaxHeadDim;

@@ -6,7 +6,7 @@ namespace tilewise::cuda::sm80 {
 namespace {
 
 Kernel choose(const Problem& p) {
-  if (!feature_obstacle(p, 0)) return direct_kernel(p);
+  if (features_of(p) == 0) return direct_kernel(p);
   return suits_codes(p) ? codes_kernel(p) : general_kernel(p);
 }
 
@@ -14,7 +14,7 @@ Kernel choose(const Problem& p) {
 
 // The general kernel is no match for a Hopper kernel that is made for wide heads, lists of keys or FP8.
 bool outruns_sm90(const Problem& p) {
-  if (feature_obstacle(p, kOutDtype | kScales | kKeyRanges | kDropout) && !suits_codes(p)) return false;
+  if (!asks_only_for(p, kOutDtype | kScales | kKeyRanges | kDropout) && !suits_codes(p)) return false;
   return !sm90::balances_better(p) && outruns_sm90(p, choose(p).size);
 }
 

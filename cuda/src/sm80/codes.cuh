@@ -28,7 +28,6 @@ class Codes {
   static constexpr int kThreads = S::kThreads, kKeys = S::kKeys, kGroups = S::kWidth / kGroup;
   static constexpr int kOwnRows = Products::kRowsOfThread;
   static constexpr int kTurns = S::kBound == Bound::kMemory ? 1 : 2;  // its further barriers let one table do
-  static constexpr int kGroupsAtOnce = 1;                             // unrolling the loop over them is no faster
   static constexpr bool kHasUnit = std::is_same_v<T, Half>;
   static_assert(S::kStrips == 1);
 
@@ -256,15 +255,16 @@ class Codes {
         Products::multiply_keys(code, to, q.row, codes[step]);
       }
     };
+    // Unrolling the loops over the groups is no faster.
     if (formats.side[kK].grouped) {
-#pragma unroll(kGroupsAtOnce)
+#pragma unroll 1
       for (int g = 0; g < kGroups; ++g) {
         typename Products::Sums own = {};
         add_group(own, g);
         Products::for_each_scale_of_sums(shared.scales[kK][g], [&](int i, float scale) { sums[i] += own[i] * scale; });
       }
     } else {
-#pragma unroll(kGroupsAtOnce)
+#pragma unroll 1
       for (int g = 0; g < kGroups; ++g) add_group(sums, g);
       Products::for_each_scale_of_sums(shared.scales[kK][0], [&](int i, float scale) { sums[i] *= scale; });
     }

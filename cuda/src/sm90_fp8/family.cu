@@ -15,7 +15,7 @@ const char* obstacle(const Problem& p) {
   if (p.q_scale.span < p.d || p.k_scale.span < p.d || p.v_scale.span < p.dv) {
     return "with an FP8 q, a scale must be the same along the head";
   }
-  if (varies_by_token(p.v_scale, bool(p.page_table))) return "with an FP8 q, v_scale must be the same for every key";
+  if (varies_by_token(p.v_scale, p.page_size > 0)) return "with an FP8 q, v_scale must be the same for every key";
   return sm90::obstacle(p);
 }
 

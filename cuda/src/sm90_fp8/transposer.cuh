@@ -103,10 +103,14 @@ class Transposer {
     shared_.scales_read[stage_.stage()].wait_or_trap(stage_.parity() ^ 1);
 #pragma unroll 1
     for (int i = number_ * 32 + lane_index(); i < S::kKeys; i += kTransposers * 32) {
-      const unsigned own = clamp(key + i, tile.begin_key, tile.end_key - 1), page_size = p.page_size;
-      const int64_t outer = p.page_table ? p.physical_page(tile.batch, own / page_size) : tile.batch;
-      const int row = p.page_table ? own % page_size : tile.k_begin + own;
-      shared_.key_scales[stage_.stage()][i] = *p.k_scale.runs.template at<const float>(outer, tile.kv_head, row);
+      float scale = 1;
+      if (key + i >= tile.band.first_key(0) && key + i < tile.end_key) {
+        const unsigned own = key + i, page_size = p.page_size;
+        const int64_t outer = p.page_table ? p.physical_page(tile.batch, own / page_size) : tile.batch;
+        const int row = p.page_table ? own % page_size : tile.k_begin + own;
+        scale = *p.k_scale.runs.template at<const float>(outer, tile.kv_head, row);
+      }
+      shared_.key_scales[stage_.stage()][i] = scale;
     }
     __syncwarp();
   }

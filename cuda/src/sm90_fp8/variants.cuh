@@ -11,7 +11,7 @@ TILEWISE_INLINE bool varies_by_token(const Scale& scale, bool is_paged = false) 
 }
 
 TILEWISE_INLINE bool scales_queries(const Problem& p) { return varies_by_token(p.q_scale); }
-TILEWISE_INLINE bool scales_keys(const Problem& p) { return varies_by_token(p.k_scale, bool(p.page_table)); }
+TILEWISE_INLINE bool scales_keys(const Problem& p) { return varies_by_token(p.k_scale, p.page_size > 0); }
 TILEWISE_INLINE bool scales_tokens(const Problem& p) { return scales_queries(p) || scales_keys(p); }
 
 const std::vector<sm90::Variant>& variants(tilewise_dtype out);
