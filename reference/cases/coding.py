@@ -24,6 +24,7 @@ SHAPES = {
 """By the `scales` of a target's limits."""
 
 _LARGEST_CODE = {FP8: 448, "int8": 127}
+_LARGEST_HALF = float(np.finfo(np.float16).max)
 _PLAIN_SIZE = {"q": 1.0, "k": 2.5, "v": 1.0}  # of a scale on a wider format: at least 1, so that no code overflows
 
 
@@ -88,7 +89,9 @@ def coded(scene: Scene, kv: str | None) -> Call:
 
 
 def to_codes(x: Array, dtype: str) -> Array:
-    """int8 has no NaN, so there garbage is its largest code."""
+    """int8 has no NaN, so there garbage is its largest code. No finite value overflows: a budget would then be void."""
+    if dtype == "float16":
+        x = np.where(np.isinf(x), x, np.clip(x, -_LARGEST_HALF, _LARGEST_HALF))
     return round_to(np.nan_to_num(x, nan=127) if dtype == "int8" else x, ALL_DTYPES[dtype])
 
 

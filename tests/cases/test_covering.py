@@ -12,6 +12,7 @@ import tilewise
 from tilewise.conformance.examining.screening import Screen
 from tilewise.conformance.judging.outcome import judge_results
 from tilewise.conformance.targets import Declaration, open_target
+from tilewise.reference.budget.expect import expect
 from tilewise.reference.cases import WHOLE, Limits
 from tilewise.reference.cases.covering import covering
 from tilewise.reference.cases.drawn import from_id
@@ -118,6 +119,20 @@ def test_a_twisted_case_is_legal_too(keys):
         Problem(call)
         assert declared.refusal(call) is None, case.id
         assert from_id(case.id, declared.limits).tier == case.tier, case.id
+
+
+@pytest.mark.parametrize(
+    "case_id",
+    [
+        "corner-combination/float32/b1-h2-q1-k70-d64/twist=far-below+kv=float16",
+        "corner-combination/float16/b2-h1-q3-k15-d512/causal+qv+twist=far-below",
+        "combination/float16/b1-h2-q16-k75-d32/scale+twist=scale-tiny,peaked",
+    ],
+)
+def test_no_twist_overflows_float16_and_so_voids_the_budget(case_id):
+    call = from_id(case_id, WHOLE).build(5)
+    assert np.isfinite(call.q).all() and np.isfinite(call.k).all()
+    assert np.isfinite(expect(call)["out"].budget).all()
 
 
 def test_every_twist_changes_the_call_and_needs_what_it_changes():

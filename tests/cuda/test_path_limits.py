@@ -19,7 +19,7 @@ def assert_only_cuda_takes(gpu, reason, q, k, v):
 )
 def test_a_path_takes_only_its_dtypes(gpu_path, backend, dtype):
     gpu = gpu_path(backend, dtype)
-    assert_only_cuda_takes(gpu, "only float", *gpu.inputs(40, 50))
+    assert_only_cuda_takes(gpu, "float32", *gpu.inputs(40, 50))
 
 
 def test_sm90_needs_head_sizes_in_eights(gpu_path):

@@ -343,6 +343,10 @@ def _rising(rise: float, scene: Scene) -> None:
     scene.lift(rise * scene.keys / scene.lengths.clip(1).max(), rates)
 
 
+def _peaked(scene: Scene) -> None:
+    scene.q *= np.float32(25)
+
+
 def _zero_queries(scene: Scene) -> None:
     scene.lift(-4.0)
     np.copyto(scene.q, 0, where=scene.draw.chance(0.4, *scene.q.shape[:3], 1))
@@ -380,7 +384,7 @@ _add(
         "steep": partial(_rising, 400),
         "rows-apart": scores.level_rows,
         "parts": partial(scores.unequal_parts, level=0),
-        "peaked": lambda scene: scene.sharpen(25),
+        "peaked": _peaked,
         "zeros": _zero_queries,
     },
 )
