@@ -128,7 +128,7 @@ class Examiner:
         else:
             stale = case.twin is not None and attempt.step > 1 and outcome.used > _FAR_OFF
             words = (
-                f"is wrong after a call with the same shapes that differed in its {case.change}, "
+                f"is wrong after a call with the same shapes that differed in its {case.difference}, "
                 "and right when either of the two comes first"
             )
         fault = TargetFault("nondeterministic", words)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,27 @@ from tilewise.reference.cases.coding import in_format
 from tilewise.reference.cases.listing import fitted
 from tilewise.reference.cases.recipe import USUAL, Variant, on
 from tilewise.reference.contract.call import Call
+from tilewise.reference.contract.formats import Array
 from tilewise.reference.contract.slicing import with_options
 
 _CALLS = 10  # with other contents alone
 
 
-def _repacked(call: Call) -> Call:
-    """The same tokens, with the lengths of the sequences in the opposite order."""
-    q, k = (None if x is None else x[-1] - x[::-1] for x in (call.cu_seqlens_q, call.cu_seqlens_k))
-    if k is not None and "kv_lens" in call.options:
-        call = with_options(call, kv_lens=call.options["kv_lens"][::-1].copy())
+def _evened(lengths: Array) -> Array:
+    """With the same sum and the same common divisor, so that only the longest and the shortest change."""
+    unit = np.gcd.reduce(lengths) or 1
+    return np.diff(np.arange(len(lengths) + 1) * (lengths.sum() // unit) // len(lengths)) * unit
+
+
+def _repacked(arrange: Callable[[Array], Array], call: Call) -> Call:
+    """The same tokens, in sequences of other lengths."""
+
+    def bounds(old: Array) -> Array:
+        return np.cumsum([0, *arrange(np.diff(old))], dtype=old.dtype)
+
+    q, k = (None if x is None else bounds(x) for x in (call.cu_seqlens_q, call.cu_seqlens_k))
+    if k is not None and (lengths := call.options.get("kv_lens")) is not None:
+        call = with_options(call, kv_lens=np.minimum(arrange(lengths), np.diff(k)).astype(lengths.dtype))
     if q is not None and k is not None and (listed := call.options.get("key_indices")) is not None:
         keys = np.repeat(np.diff(k), np.diff(q))[:, None, None]  # of each query's new sequence
         call = with_options(call, key_indices=np.where(listed < keys, listed, -1))
@@ -41,7 +52,8 @@ _CHANGES: dict[str, tuple[dict[str, Any], Callable[[Call], Call]]] = {
     "layout": ({}, lambda call: storage.viewed(call, "cache" if call.packed else "bnhd")),
     "scale": ({"scale": USUAL}, lambda call: with_options(call, scale=call.options["scale"] / 2)),
     "lengths": ({"kv_lens": USUAL}, lambda call: with_options(call, kv_lens=(2 * call.options["kv_lens"] + 2) // 3)),
-    "packing": ({"packed": True}, _repacked),
+    "packing": ({"packed": True}, partial(_repacked, np.flip)),
+    "longest": ({"packed": True}, partial(_repacked, _evened)),
     "contents": ({}, lambda call: call),
     "window": ({"window": (40, 0)}, lambda call: with_options(call, window=(17, 0))),
     "softcap": ({"softcap": USUAL}, lambda call: with_options(call, softcap=call.options["softcap"] / 2)),
@@ -59,7 +71,7 @@ _CHANGES: dict[str, tuple[dict[str, Any], Callable[[Call], Call]]] = {
 
 # Servers keep plans for these too. By name: what the call needs for it, and the changes that it meets.
 _STORAGES: dict[str, tuple[dict[str, Any], tuple[str, ...]]] = {
-    "": ({}, tuple(name for name in _CHANGES if name not in _ARRAYS)),
+    "": ({}, tuple(name for name in _CHANGES if name not in (*_ARRAYS, "longest"))),
     "paged": ({"kv_lens": USUAL, "page_table": USUAL}, ("layout", "scale", "lengths", "contents", "window")),
     "packed": ({"packed": True}, ("layout", "scale", "causality")),
     "both": ({"packed": True, "kv_lens": USUAL, "page_table": USUAL}, ("scale", "packing", "window")),
@@ -69,8 +81,12 @@ _STORAGES: dict[str, tuple[dict[str, Any], tuple[str, ...]]] = {
     ),
     "token": ({}, ("layout", "lengths", "contents", *_ARRAYS)),
     "options": ({}, _ARRAYS),
+    "packed-token": ({"packed": True}, ("packing", "longest")),
+    "packed-step": ({"packed": True, "kv_lens": USUAL, "page_table": USUAL}, ("lengths",)),
+    "prompts": ({"packed": True}, ("longest",)),
 }
-_DECODING = ("step", "token")  # these have one query, and grouped heads
+_DECODING = ("step", "token", "packed-token", "packed-step")  # these have one query, and grouped heads
+_WORDS = {"longest": "longest sequence"}
 
 
 @dataclass(frozen=True)
@@ -96,6 +112,10 @@ class HistoryCase(Case):
     def calls(self) -> int:
         return _CALLS if self.change == "contents" else 4
 
+    @property
+    def difference(self) -> str:
+        return _WORDS.get(self.change, self.change)
+
     def call(self, step: int, seed: int) -> Call:
         source = self.twin if self.twin and step % 2 else self
         call = source.build(seed + step)
@@ -109,6 +129,8 @@ def _variant(turn: int, storage: str, more: int, needs: dict[str, Any]) -> Varia
     """With `more`, the twin."""
     if storage in _DECODING:
         return on(1, 16 * turn - 203 + more, b=2 + bool(more), h=(4, 2), catches=("nondeterministic",), **needs)
+    if storage == "prompts":  # the longest has more tiles than the mean, on both sides
+        return on(151 + more, 283 + more, b=3, h=1, catches=("nondeterministic",), **needs)
     nq, nk = 19 + 2 * (turn % 10), 101 + 4 * (turn % 10) + (0, -47, -94, 47)[turn // 10]
     return on(nq + more, nk + more, b=2, catches=("nondeterministic",), **needs)
 
@@ -119,7 +141,7 @@ def history_cases(limits: Limits) -> list[HistoryCase]:
     alike = replace(limits, scales="tensor")  # or the shapes of the scales would change from call to call too
     wanted = [(change, name, needs) for name, (needs, changes) in _STORAGES.items() for change in changes]
     for turn, (change, name, stored_so) in enumerate(wanted):
-        no_news = stored_so and name not in _DECODING and stored_so.keys() <= set(limits.always)
+        no_news = stored_so and name not in (*_DECODING, "prompts") and stored_so.keys() <= set(limits.always)
         if no_news or (change == "causality" and "causal" in limits.always):
             continue
         dtype, needs = limits.dtypes[turn % len(limits.dtypes)], _CHANGES[change][0] | stored_so

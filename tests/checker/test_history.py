@@ -38,6 +38,21 @@ def keeps(*names):
     return make
 
 
+def keeps_the_longest(side):
+    def make():
+        plans = {}
+
+        def kernel(q, k, v, cu_seqlens_q=None, cu_seqlens_k=None):
+            if cu_seqlens_q is not None:
+                longest = np.diff({"q": cu_seqlens_q, "k": cu_seqlens_k}[side]).max()
+                q = q * (longest <= -(-plans.setdefault((q.shape, k.shape), longest) // 128) * 128)
+            return PLAIN(q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+
+        return kernel
+
+    return make
+
+
 def tires(after, key):
     def make():
         calls = Counter()
@@ -69,6 +84,13 @@ def test_the_cause_is_the_earlier_calls_and_the_command_makes_them(make, words):
     assert words in finding.message and finding.trigger["history"] is True and "earlier calls" in finding.when
     again = eval(finding.command, {"tilewise": tilewise, "kernel": make()})
     assert again.exit_status == 1 and again.findings[0].message == finding.message
+
+
+@pytest.mark.parametrize("side", "qk")
+def test_a_grid_that_is_kept_for_the_longest_sequence(side):
+    report = tilewise.check(keeps_the_longest(side)(), cases=["history"], **SMALL | {"max_length": 512})
+    assert [each.kind for each in report.findings] == ["nondeterministic"]
+    assert "differed in its longest sequence" in report.findings[0].message
 
 
 def test_an_ordinary_fault_is_not_blamed_on_history():
