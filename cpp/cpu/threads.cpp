@@ -40,21 +40,29 @@ bool spin_until(const Condition& holds) {
 struct Job {
   Team& team;
   const int64_t tasks;
-  const int workers;
+  const int workers, longest_run;
   const void* const body;
   const Team::Invoke invoke;
-  std::atomic<int64_t> next_task{0};
-  int seats_taken = 1;          // guarded by the pool's mutex
-  std::atomic<int> helping{0};  // the other threads that are inside work()
+  alignas(64) std::atomic<int64_t> next_task{0};  // apart from the above, which every task reads
+  int seats_taken = 1;                            // guarded by the pool's mutex
+  std::atomic<int> helping{0};                    // the other threads that are inside work()
+
+  // Runs get shorter towards the end, so that the threads finish together.
+  void take_run(const Worker& worker) {
+    const int64_t length = std::clamp<int64_t>((tasks - next_task) / (4 * std::max(workers, 1)), 1, longest_run);
+    worker.next = next_task.fetch_add(length);
+    worker.end = std::min(worker.next + length, tasks);
+  }
 
   void work(int seat) {
     const FloatMode mode(FloatMode::flush_to_zero());
     const Worker worker{*this, seat};
     try {
-      for (int64_t task; (task = worker.reserved < 0 ? next_task++ : worker.reserved) < tasks;) {
-        worker.reserved = -1;
-        worker.checkpoint();
-        invoke(body, task, worker);
+      for (int done = 0;; done = (done + 1) % longest_run) {
+        if (worker.next >= worker.end) take_run(worker);
+        if (worker.next >= worker.end) break;
+        if (done == 0) worker.checkpoint();
+        invoke(body, worker.next++, worker);
       }
     } catch (const Cancelled&) {
       // Team::run reports it, once every thread has left the job.
@@ -199,8 +207,8 @@ int Team::workers_for(double multiply_adds) const {
   return static_cast<int>(std::min<double>(useful, args_.threads > 0 ? args_.threads : available_cpus()));
 }
 
-void Team::run(int64_t tasks, int workers, const void* body, Invoke invoke) {
-  Job job{*this, tasks, static_cast<int>(std::min<int64_t>(workers, tasks)), body, invoke};
+void Team::run(int64_t tasks, int workers, int longest_run, const void* body, Invoke invoke) {
+  Job job{*this, tasks, static_cast<int>(std::min<int64_t>(workers, tasks)), longest_run, body, invoke};
   if (job.workers <= 1) {
     job.work(0);
   } else if (args_.parallel) {
@@ -238,8 +246,8 @@ void Worker::checkpoint() const {
 }
 
 int64_t Worker::reserve_task() const {
-  if (reserved < 0 && job.next_task + job.workers <= job.tasks) reserved = job.next_task++;
-  return reserved < job.tasks ? reserved : -1;
+  if (next >= end && job.next_task + job.workers <= job.tasks) job.take_run(*this);
+  return next < end ? next : -1;
 }
 
 void Progress::reset(Progress* memory, int64_t count) { std::uninitialized_default_construct_n(memory, count); }

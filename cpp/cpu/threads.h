@@ -19,15 +19,15 @@ struct Worker {
   Job& job;
   int index;  // below the `workers` given to for_each; 0 is the calling thread
 
-  // Leaves the task, by an exception, if the call is cancelled. It is called before each task, and by tasks between
-  // tiles.
+  // Leaves the task, by an exception, if the call is cancelled. It is called before each run of tasks, and by tasks
+  // between tiles.
   void checkpoint() const;
 
   // Takes the task that this thread will run next, and returns its number; or -1 if too few are left to take one early.
   // It is not for tasks that wait for each other.
   int64_t reserve_task() const;
 
-  mutable int64_t reserved = -1;
+  mutable int64_t next = 0, end = 0;  // the tasks that it has taken and not yet begun
 };
 
 // A rising number that one task publishes and later tasks wait for. Tasks start in order, so such a wait ends.
@@ -54,9 +54,12 @@ class Team {
 
   // Runs body(task, worker) for every task below `tasks`, and returns when all have ended. Bodies run with subnormal
   // floats flushed to zero: arithmetic on them is very slow, and the bits must not depend on the caller's mode.
+  //
+  // A thread takes up to `longest_run` neighbours at once. For short tasks, that spares the threads a contest for each,
+  // and lets each read memory in one stream. Tasks that wait for each other must be taken singly.
   template <class Body>
-  void for_each(int64_t tasks, int workers, const Body& body) {
-    run(tasks, workers, &body,
+  void for_each(int64_t tasks, int workers, const Body& body, int longest_run = 1) {
+    run(tasks, workers, longest_run, &body,
         [](const void* body, int64_t task, const Worker& worker) { (*static_cast<const Body*>(body))(task, worker); });
   }
 
@@ -67,7 +70,7 @@ class Team {
   class Loan;
   using Invoke = void (*)(const void* body, int64_t task, const Worker& worker);
 
-  void run(int64_t tasks, int workers, const void* body, Invoke invoke);
+  void run(int64_t tasks, int workers, int longest_run, const void* body, Invoke invoke);
   void poll();
   void throw_if_cancelled() const;
 

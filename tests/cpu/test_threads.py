@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from support.inputs import qkv
 
@@ -110,3 +111,11 @@ def test_torch_tensors_run_on_torchs_threads_except_in_a_forked_child(script):
     """)
     started, bits = zip(*map(str.split, printed.splitlines()), strict=True)
     assert started == ("2", "0", "2", "3") and len(set(bits)) == 1
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_short_tasks_that_are_taken_in_runs_are_each_done(threads):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 131, 3, 21, 24), np.float32)
+    tilewise.set_num_threads(threads)
+    out = tilewise.attention(q, k, v, out=np.full_like(q, np.nan))
+    tilewise.assert_close(out, q, k, v)

@@ -34,9 +34,10 @@ class Forward {
 
   void run(Team& team) const {
     const Start end = lay_out_sequences(plans_);
-    team.for_each(end.task, scratch_.workers(), [&](int64_t task, const Worker& worker) {
+    const auto body = [&](int64_t task, const Worker& worker) {
       attend(task_at(task), scratch_.of(worker.index), worker);
-    });
+    };
+    team.for_each(end.task, scratch_.workers(), body, longest_run());
     if (end.waiting == 0) return;
     team.for_each(p_.batch * p_.kv_heads, scratch_.workers(), [&](int64_t task, const Worker&) {
       const Plan& plan = plans_[task / p_.kv_heads];
@@ -102,6 +103,18 @@ class Forward {
     const int64_t queries = longest.queries, groups = p.batch * p.kv_heads * slices_of(p, queries);
     const int words = Arithmetic::words(p.d) + (p.qv ? Arithmetic::words(p.dv) : 0) + p.dv;
     return {p, Arithmetic{}, groups, group_rows(p, queries), longest.keys, workers, words * int{sizeof(float)}};
+  }
+
+  // How many of the largest tasks make up some tens of microseconds. One that decodes costs as much as a vector of
+  // rows.
+  int longest_run() const {
+    constexpr int64_t kMultiplyAdds = 1 << 22, kMost = 32;
+    const Longest longest(p_);
+    const int64_t all_rows = group_rows(p_, longest.queries);
+    const int64_t rows = clamp<int64_t>(all_rows, kLanes, tiling_.block_panels * kPanelRows);
+    const int64_t heads = decodes(tiling_, all_rows) ? Decoder::heads_together(p_) : 1;
+    const int64_t keys = max<int64_t>(p_.has_key_indices ? p_.index_count : longest.keys, 1);
+    return static_cast<int>(clamp<int64_t>(kMultiplyAdds / (heads * rows * (p_.d + p_.dv)) / keys, 1, kMost));
   }
 
   static int64_t most_splits(int64_t keys) {

@@ -7,6 +7,7 @@
 namespace tilewise::cpu::TILEWISE_TARGET {
 
 constexpr int kPanelRows = 64;
+constexpr int kMostGrain = 32;  // no arithmetic pads a panel to a larger multiple
 
 inline bool empty(Range range) { return range.end <= range.begin; }
 inline int64_t size(Range range) { return max<int64_t>(range.end - range.begin, 0); }
@@ -128,6 +129,15 @@ struct Group {
       const Line first = line(view, b, panel.head[row], s.q_begin + panel.query(row), column);
       visit(row, apart, Lines{first, step, ceil_div(panel.rows - row, apart)});
     }
+  }
+
+  // The address of each of those rows. The first stands in for the lanes that are left over.
+  TILEWISE_INLINE void list_rows(const View& view, const Panel& panel, int64_t column,
+                                 const char* (&rows)[kPanelRows]) const {
+    for_each_head(view, panel, column, [&](int first, int apart, const Lines from) {
+      for (int i = 0; i < from.count; ++i) rows[first + i * apart] = from[i].data;
+    });
+    for (int row = panel.rows; row % kMostGrain != 0; ++row) rows[row] = rows[0];
   }
 
   // Calls visit(n, lines) for evenly spaced keys from number n of `keys` on, in a tensor that is laid out as k.

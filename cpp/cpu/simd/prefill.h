@@ -37,7 +37,6 @@ class Prefill {
       tiles.add(states_[i].panel);
     }
     for (Range tile = tiles.first(), next; !empty(tile); tile = next) {
-      worker.checkpoint();
       ahead_.clear();
       group_.prefetch_keys(next = tiles.after(tile), ahead_);
       if (empty(next)) {
@@ -48,6 +47,7 @@ class Prefill {
         });
       }
       attend(count, tile, next);
+      if (!empty(next)) worker.checkpoint();
     }
     for (int i = 0; i < count; ++i) finish(states_[i], panels.begin + i, results);
   }
@@ -64,12 +64,8 @@ class Prefill {
   void start(State& state, int64_t index) {
     group_.fill_panel(index, tiling_.panel_rows, state.panel);
     state.streams.start(group_, state.panel);
-    k_.read_queries(group_, p_.q, p_.q_scale, state.panel);  // no keys are there yet
-    k_.transpose_into(state.q);
-    if (p_.qv) {
-      v_.read_queries(group_, p_.qv, p_.q_scale, state.panel);
-      v_.transpose_into(state.qv);
-    }
+    k_.transpose_queries(group_, p_.q, p_.q_scale, state.panel, state.q);  // no keys are there yet
+    if (p_.qv) v_.transpose_queries(group_, p_.qv, p_.q_scale, state.panel, state.qv);
     for (Vec& m : state.m) m = splat(-kInfinity);
     for (Vec& total : state.total) total = Vec{};
     state.started = false;
@@ -88,8 +84,8 @@ class Prefill {
       State& state = states_[i];
       if (!tile_.aim(state.panel, keys)) continue;
       if (!values.data) {
-        k_.read_keys(group_, p_.k, p_.k_scale, keys);
-        v_.read_keys(group_, p_.v, p_.v_scale, keys);
+        k_.find_keys(group_, p_.k, p_.k_scale, keys);
+        v_.find_keys(group_, p_.v, p_.v_scale, keys);
         values = v_.left_transposed();
       }
       if (reads_terms) {

@@ -1,87 +1,10 @@
-// The scratch tiles that the forward and the backward pass share: keys and values, queries, and their scores.
+// The tile of scores that the forward and the backward pass share.
 #pragma once
 
-#include "cpu/simd/multiply.h"
+#include "cpu/simd/rows.h"
 #include "cpu/simd/scores.h"
 
 namespace tilewise::cpu::TILEWISE_TARGET {
-
-// Up to `capacity` rows of a tensor, in the forms that the arithmetic multiplies. Of pairs, only codes can be scaled.
-template <class Arithmetic>
-class Rows {
- public:
-  Rows() = default;
-  Rows(int capacity, int width, Arena& arena)
-      : width_(width),
-        words_(round_up(Arithmetic::words(width), kLanes)),
-        rows_(arena.matrix(capacity, words_)),
-        spare_(arena.matrix(kPaired ? capacity / 2 : 0, width)),
-        turned_(arena.matrix(kPaired ? round_up(width, kLanes) : 0, capacity / 2)) {}
-
-  // Both pad with rows of zeros. Keys before the window of the first query are zeros too, as their pages may be gone.
-  void read_keys(const Group& group, const View& view, const Scale& scale, Range keys) {
-    const Range live{clamp(group.keys_of_any(group.queries).begin, keys.begin, keys.end), keys.end};
-    const Matrix rows = rows_.from(live.begin - keys.begin);
-    clear(rows_, live.begin - keys.begin, words_);
-    pad(static_cast<int>(size(keys)), Arithmetic::kGrain);
-    if constexpr (kPaired) {
-      if (view.dtype != TILEWISE_BFLOAT16) return read_codes(group, view, scale, live, rows);
-    }
-    group.for_each_span(view, live, [&](int n, const Lines& from) { Arithmetic::read(from, width_, rows.from(n)); });
-    if (scale) group.for_each_key(scale, live, [&](int n, Line of) { scale_floats(rows[n], width_, of, scale.span); });
-  }
-
-  void read_queries(const Group& group, const View& view, const Scale& scale, const Panel& panel) {
-    group.for_each_head(view, panel, 0, [&](int row, int apart, const Lines& from) {
-      Arithmetic::read(from, width_, {rows_[row], rows_.stride * apart});
-    });
-    for (int row = 0; scale && row < panel.rows; ++row) {
-      scale_floats(rows_[row], width_, group.query_scales(scale, panel, row), scale.span);
-    }
-    pad(panel.rows, max(Arithmetic::kGrain, kLanes));
-  }
-
-  int padded() const { return padded_; }
-
-  // For sums along the rows.
-  int depth() const { return Arithmetic::words(width_); }
-  Left left() const { return Left::of(rows_); }
-  void transpose_into(Matrix right) const { transpose(rows_, padded_, words_, right); }
-
-  // For sums over the rows.
-  Matrix right() const { return Arithmetic::stacked(rows_, padded_, width_, spare_); }
-  Left left_transposed() const { return Arithmetic::transposed(rows_, padded_, width_, spare_, turned_); }
-
- private:
-  static constexpr bool kPaired = Arithmetic::kPerWord == 2;
-
-  // They are scaled as floats, a few rows at a time, and then rounded.
-  void read_codes(const Group& group, const View& view, const Scale& scale, Range keys, Matrix to) const {
-    alignas(kCacheLine) float memory[4 * kMaxHeadDim];
-    const Matrix floats{memory, 2 * words_};
-    const int most = 2 * kMaxHeadDim / words_;
-    for (int row = 0; row < most && width_ % (2 * kLanes) != 0; ++row) store(Vec{}, floats[row + 1] - kLanes);
-    for (int done = 0; done < size(keys); done += most) {
-      const Range some = part_of(keys, done / most, most);
-      group.for_each_span(view, some, [&](int n, const Lines& from) { read_floats(from, width_, floats.from(n)); });
-      if (scale)
-        group.for_each_key(scale, some, [&](int n, Line of) { scale_floats(floats[n], width_, of, scale.span); });
-      for (int n = 0; n < size(some); ++n) Arithmetic::round(floats[n], words_, to[done + n]);
-    }
-  }
-
-  void pad(int count, int grain) {
-    padded_ = round_up(count, grain);
-    clear(rows_.from(count), padded_ - count, words_);
-  }
-
-  int width_, words_, padded_;
-  Matrix rows_, spare_, turned_;
-};
-
-// A matrix with one lane for each row of a panel.
-inline Matrix panel_matrix(int rows, Arena& arena) { return arena.matrix(round_up(rows, kLanes), kPanelRows); }
-constexpr int kPanelStride = Arena::stride_for(kPanelRows);
 
 // The scores of one panel against one tile, as [key][lane].
 template <class Arithmetic>
@@ -149,7 +72,10 @@ class ScoreTile {
  private:
   void hide_outside_band(const Panel& panel) const {
     const int first = scoring.first_at_edge(panel, keys_);
-    if (first == count) return;
+    if (first == real_keys()) {  // only the padding is left
+      for (int j = first; j < count; ++j) fill(scores[j], lanes, -kInfinity);
+      return;
+    }
     float steps[kPanelRows] = {};
     for (int row = 0; row < panel.rows; ++row) steps[row] = static_cast<float>(panel.step[row]);
     for (int lane = 0; lane < lanes; lane += kLanes) {
@@ -162,10 +88,7 @@ class ScoreTile {
 
   void add_bias(const Panel& panel, float factor) const {
     const char* rows[kPanelRows];
-    group_.for_each_head(group_.p.bias, panel, keys_.begin, [&](int first, int apart, const Lines from) {
-      for (int i = 0; i < from.count; ++i) rows[first + i * apart] = from[i].data;
-    });
-    for (int row = panel.rows; row < lanes; ++row) rows[row] = rows[0];
+    group_.list_rows(group_.p.bias, panel, keys_.begin, rows);
     // Pairs of bfloat16 are transposed as words, which takes half the steps.
     if (group_.p.bias.dtype == TILEWISE_BFLOAT16 && real_keys() >= 2 * kLanes) {
       return add_squares<2>(rows, factor, [](const char* row, int64_t j) { return load(row + 2 * j); });
