@@ -78,10 +78,21 @@ def find_cause(lab: Lab, trial: Trial) -> tuple[Cause, Witness]:
     with np.errstate(all="ignore"):
         tried: list[Witness] = []
         for witness in _witnesses(lab, trial):
-            if match := best_match(_FIRM if tried else RULES, witness):
+            match = best_match(_FIRM if tried else RULES, witness)
+            if match and not (tried and _fits_by_chance(match, witness)):
                 return _named(match, witness), witness
             tried.append(witness)
         return _unexplained(tried[0]), tried[0]
+
+
+def _fits_by_chance(match: Match, witness: Witness) -> bool:
+    """A case's own V may be so regular that many faults give one answer. A true cause fits with any other V too."""
+    if witness.trial.result != "out":
+        return False
+    other = witness.lab.trial(replace(witness.call, v=designs.normal("other v", witness.call.v)))
+    if other is None or other.passed or other.result != "out":
+        return False
+    return best_match([match.rule], Witness(witness.lab, other, witness.conditions)) is None
 
 
 def _witnesses(lab: Lab, trial: Trial) -> Iterator[Witness]:

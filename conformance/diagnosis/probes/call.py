@@ -75,6 +75,10 @@ def gives_nan(w: Witness) -> bool:
     return not np.isfinite(w.trial.got()[w.trial.wrong_rows]).all()
 
 
+def gives_zeros(w: Witness) -> bool:
+    return not w.trial.got()[w.trial.wrong_rows].any()
+
+
 def scores_beyond(level: float) -> Test:
     """The best score of some wrong row lies this far from 0."""
     return lambda w: largest(w.maxima[w.trial.wrong_rows]) > level

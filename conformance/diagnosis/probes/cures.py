@@ -57,10 +57,13 @@ def by_lower_hidden_keys(w: Witness) -> str:
 
 @observation
 def by_a_milder_bias(w: Witness) -> str:
+    """A very negative bias also rounds the scores of its row to one number, which must not be what the failure needs."""
     bias = w.call.options["bias"]
     low = np.isfinite(bias) & (bias.astype(np.float64) < -1000)
     milder = with_options(w.call, bias=np.where(low, np.full_like(bias, -30), bias))
-    return _cured(w, milder, "with -30 in place of the very negative bias") if low.any() else ""
+    if not low.any() or _worst_row_is_right(w, _with_queries_times(milder, 0)) is False:
+        return ""
+    return _cured(w, milder, "with -30 in place of the very negative bias")
 
 
 @observation

@@ -106,6 +106,11 @@ def misses_keys(w: Witness) -> str:
     return _example(seen.missing, "misses") if (seen := sight(w)) and seen.counts.any() else ""
 
 
+def differs_by_head(w: Witness) -> bool:
+    """Some query sees other keys in one head than in another."""
+    return (seen := sight(w)) is not None and bool(np.diff(seen.counts > 0, axis=1).any())
+
+
 def loses_values(w: Witness) -> str:
     seen = values_counted(w)
     return _example(seen.missing, "lacks the values of") if seen and total_disagrees(w) else ""

@@ -74,6 +74,15 @@ def steps(w: Witness) -> Array:
     return found if len(found) <= w.call.nk / 8 else found[:0]
 
 
+def steps_are_irregular(w: Witness) -> bool:
+    """Tiles and splits have one length. Scores that are rounded coarsely make steps too, but of many lengths."""
+    lengths = np.diff(steps(w))
+    if len(lengths) < 8:
+        return False
+    unit = np.bincount(lengths).argmax()
+    return bool((np.abs(lengths - unit * np.round(lengths / unit)) > 1).mean() > 0.3 and np.gcd.reduce(lengths) < 8)
+
+
 @observation
 def _fails_both_ways(w: Witness) -> bool:
     """A rescale that is wrong does no harm where the first tile has the maximum."""

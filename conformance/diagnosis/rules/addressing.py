@@ -76,7 +76,7 @@ def any_other_kv_head(w: Witness) -> Iterator[Model]:
 @rule(
     "gqa-mapping",
     Basis.PROBED,
-    needs=[takes("grouped"), hides("causal"), sight.sees_wrong_keys],
+    needs=[takes("grouped"), hides("causal"), sight.sees_wrong_keys, sight.differs_by_head],
     hint="The position of a row is that of its query, whichever head it belongs to.",
     reach=["grouped"],
 )
@@ -161,6 +161,7 @@ def _shuffled(w: Witness, axis: int, noun: str) -> Iterator[Model]:
         and not is_flat(w)
         and not (w.trial.wrong_rows & (w.trial.empty_rows | ~w.trial.got().any(-1))).any()  # zeros match any empty row
         and np.isfinite(got).all()
+        and got.any(1).all()
         and (probe is not w.trial or got.shape[1] >= 8)
     ):
         source = (np.square(want).sum(1) - 2 * got @ want.T).argmin(1)

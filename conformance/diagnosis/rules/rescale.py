@@ -9,7 +9,7 @@ import numpy as np
 from tilewise.conformance.diagnosis.designs import TILES
 from tilewise.conformance.diagnosis.models import Model
 from tilewise.conformance.diagnosis.probes import cures, memory, noise, sight, slopes, weights
-from tilewise.conformance.diagnosis.probes.call import ordinary_values_pass, takes
+from tilewise.conformance.diagnosis.probes.call import gives_zeros, ordinary_values_pass, takes
 from tilewise.conformance.diagnosis.probes.witness import Witness
 from tilewise.conformance.diagnosis.rules import shared
 from tilewise.conformance.diagnosis.rules.rule import Basis, rule
@@ -19,7 +19,7 @@ _RESCALE = "Multiply both total and acc by exp(m_old - m_new) before adding the 
 _OUT = ["out"]
 
 
-@rule("rescale", Basis.STATED, refuted_by=[ordinary_values_pass], hint=_UPDATE, results=_OUT)
+@rule("rescale", Basis.STATED, refuted_by=[ordinary_values_pass, gives_zeros], hint=_UPDATE, results=_OUT)
 def acc_and_total_disagree(w: Witness) -> Iterator[Model]:
     total = np.exp(w.trial.want("lse") - w.maxima)[..., None]
     yield Model("acc is never divided by total.", results={"out": w.trial.want() * np.nan_to_num(total)})

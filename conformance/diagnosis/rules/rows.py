@@ -30,6 +30,7 @@ from tilewise.reference.contract.formats import Array
 _EMPTY = "They must give out = 0 and lse = -inf."
 _UNDEFINED = Advice("--empty-row", "If the kernel leaves them undefined, declare --empty-row any.")
 _OF_SCORES = {"scale", "softcap", "sinks", "alibi_slopes", "bias", "qv", "q_scale", "k_scale", "v_scale"}
+_OF_SIGHT = {"causal", "window", "q_offset", "mask", "block_mask", "key_ranges", "key_indices"}
 _OUT, _EMPTY_ROWS = ["out"], ["empty rows"]
 
 
@@ -139,6 +140,7 @@ def _may_be_computed(w: Witness) -> bool:
     """NaN and 0 do not change with V either. They are computed if it takes hidden keys, views or special values."""
     held = w.trial.got()[_region(w)]
     special = hides_keys(w) or bool(w.conditions.keys() & {"strided", "garbage", "NaN"}) or odd_scale(w)
+    special |= bool(w.conditions.keys() & _OF_SIGHT)  # it may lose every key
     special |= has_fp8_arithmetic(w)  # whose weights may overflow in every row
     special |= bool(w.conditions.keys() & _OF_SCORES) and not np.isfinite(held).any()
     return (special and not np.nan_to_num(held, posinf=0, neginf=0).any()) or bool(only_empty_rows_fail(w))

@@ -83,6 +83,12 @@ class Match(NamedTuple):
     evidence: list[str]
 
 
+def _has_another_suspect(rule: Rule, witness: Witness) -> bool:
+    """The failure needs an option of which the rule says nothing."""
+    needed = {OPTIONS[name].finding for name in witness.needed if witness.conditions.get(name)} - {None}
+    return bool(needed) and rule.kind not in needed
+
+
 def _match(rule: Rule, witness: Witness) -> Match | None:
     if witness.trial.result not in rule.results or not all(holds(witness) for holds in rule.needs):
         return None
@@ -96,6 +102,8 @@ def _match(rule: Rule, witness: Witness) -> Match | None:
     if not fits or any(holds(witness) for holds in rule.refuted_by):
         return None
     left, model = min(fits, key=lambda pair: round(pair[0], 3))
+    if rule.basis == Basis.FITTED and left > CLEARLY and _has_another_suspect(rule, witness):
+        return None  # a fitted number can take up a part of any error
     return Match(rule, model, left, [words for holds in rule.needs if isinstance(words := holds(witness), str)])
 
 

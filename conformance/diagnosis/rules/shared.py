@@ -72,7 +72,7 @@ def moved_rows(w: Witness, rows: Array) -> tuple[str, Array] | None:
 
 def weighed_in_blocks(w: Witness, message: str) -> Iterator[Model]:
     """The weights are right within each tile or split, which is then off by one factor."""
-    if (used := weights.weights_used(w)) is not None and np.isfinite(used).all():
+    if not slopes.steps_are_irregular(w) and (used := weights.weights_used(w)) is not None and np.isfinite(used).all():
         edges = np.union1d(slopes.steps(w), [*range(0, w.call.nk, 16), w.call.nk])
         shares = np.exp(w.scores - np.maximum.reduceat(w.scores, edges[:-1], axis=3).repeat(np.diff(edges), 3))
         blocks = weights.shared_out(np.add.reduceat(used, edges[:-1], axis=3), np.nan_to_num(shares), edges)
