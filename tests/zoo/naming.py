@@ -20,7 +20,7 @@ from tilewise.conformance.targets import FunctionTarget
 
 from . import BY_NAME, EVERY_FAULT, FAULTY, REPORTED, extended
 from .features import Features
-from .reported import blind, fifth, fourth, known, second, sixth, third
+from .reported import blind, fifth, fourth, known, second, seventh, sixth, third
 
 SEED = 1
 DTYPES = ("bfloat16", "float32", "float16")
@@ -44,13 +44,16 @@ GROUPS = {
     "fourth": [each.name for each in fourth.REPORTED],
     "fifth": [each.name for each in fifth.REPORTED],
     "sixth": [each.name for each in sixth.REPORTED],
+    "seventh": [each.name for each in seventh.REPORTED],
     "strangers": [name for name in ENTRIES if name not in ZOO],
 }
 
 KNOWN_MISSES = {"low_bias_overflows": "finite-mask"}
 """The kernels that get another kind than their labels, with that kind. Any other miss fails."""
 
-MEASURING = {name for group in ("blind", "second", "third", "fourth", "fifth", "sixth") for name in GROUPS[group]}
+MEASURING = {
+    name for group in ("blind", "second", "third", "fourth", "fifth", "sixth", "seventh") for name in GROUPS[group]
+}
 """Their triggers are only counted. Any other reported fault fails if its trigger is incomplete or wrong."""
 
 
