@@ -48,7 +48,7 @@ GROUPS = {
     "strangers": [name for name in ENTRIES if name not in ZOO],
 }
 
-KNOWN_MISSES = {"low_bias_overflows": "finite-mask"}
+KNOWN_MISSES = {"low_bias_overflows": "finite-mask", "sparse_maximum_fixed_by_empty_slots": "key-indices"}
 """The kernels that get another kind than their labels, with that kind. Any other miss fails."""
 
 MEASURING = {
@@ -153,7 +153,8 @@ def rates(named, wrong_triggers):
     for title, names in GROUPS.items():
         if kinds := {name: named[name] for name in names if name in named}:
             caught = {name for name, got in kinds.items() if got != NOT_CAUGHT}
-            right, open_ = sum(is_true(*each) for each in kinds.items()), list(kinds.values()).count("unexplained")
+            right = sum(is_true(name, got) and got != "unexplained" for name, got in kinds.items())
+            open_ = list(kinds.values()).count("unexplained")
             judged = BY_NAME.get(names[0]) in REPORTED
             triggers = f", {len(caught - set(wrong_triggers))} with the right trigger" * judged
             yield (

@@ -57,7 +57,7 @@ def by_lower_hidden_keys(w: Witness) -> str:
 
 @observation
 def by_a_milder_bias(w: Witness) -> str:
-    """A very negative bias also rounds the scores of its row to one number, which must not be what the failure needs."""
+    """Such a bias also rounds the scores of its row to one number, which must not be what the failure needs."""
     bias = w.call.options["bias"]
     low = np.isfinite(bias) & (bias.astype(np.float64) < -1000)
     milder = with_options(w.call, bias=np.where(low, np.full_like(bias, -30), bias))

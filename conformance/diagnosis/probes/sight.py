@@ -111,6 +111,17 @@ def differs_by_head(w: Witness) -> bool:
     return (seen := sight(w)) is not None and bool(np.diff(seen.counts > 0, axis=1).any())
 
 
+def only_some_rows_leak(w: Witness) -> bool:
+    """No key is lost, and other rows of the same head have their edge in the right place, so nothing is shifted."""
+    if (seen := sight(w)) is None or seen.missing.any():
+        return False
+    leaks, has_an_edge = (
+        seen.extra.any(-1),
+        seen.visible.any(-1) & (~seen.visible & w.call.real_keys[..., 0][:, :, None]).any(-1),
+    )
+    return bool((leaks.any(-1) & (has_an_edge & ~leaks).any(-1)).any())
+
+
 def loses_values(w: Witness) -> str:
     seen = values_counted(w)
     return _example(seen.missing, "lacks the values of") if seen and total_disagrees(w) else ""

@@ -150,11 +150,15 @@ def open_side_is_a_bound(w: Witness) -> Iterator[Model]:
 _NOT_THE_EDGE = (takes("grouped"), sight.counts_keys_twice, sight.short_of_16_bits_passes, memory.wrong_pages)
 
 
+def _leaks_past_a_right_edge(w: Witness) -> bool:
+    return w.hider == "causal" and sight.only_some_rows_leak(w)
+
+
 @rule(
     "causal-alignment",
     Basis.PROBED,
     needs=[lambda w: w.hider in POSITIONAL, sight.sees_wrong_keys, _causal_fails, sight.square_passes],
-    refuted_by=_NOT_THE_EDGE,
+    refuted_by=[_leaks_past_a_right_edge, *_NOT_THE_EDGE],
     hint=_CAUSAL,
     reach=_POSITIONAL,
 )
@@ -166,7 +170,7 @@ def shifted_diagonal(w: Witness) -> Iterator[Model]:
     "causal-leak",
     Basis.PROBED,
     needs=[hides("causal"), sight.sees_wrong_keys],
-    refuted_by=[sight.square_passes, *_NOT_THE_EDGE],
+    refuted_by=[lambda w: sight.square_passes(w) and not _leaks_past_a_right_edge(w), *_NOT_THE_EDGE],
     hint=_CAUSAL,
 )
 def ragged_diagonal(w: Witness) -> Iterator[Model]:
