@@ -2,7 +2,7 @@
 
 import pytest
 from zoo import BY_NAME, REPORTED
-from zoo.reported import blind, fifth, fourth, second, seventh, sixth, third
+from zoo.reported import blind, eighth, fifth, fourth, second, seventh, sixth, third
 from zoo.trial import Question
 
 
@@ -16,7 +16,7 @@ def test_the_example_shows_the_fault_and_passes_a_right_kernel(fault):
     assert fault.objections(fault.trigger) == []
 
 
-@pytest.mark.parametrize("group", [blind, second, third, fourth, fifth, sixth, seventh])
+@pytest.mark.parametrize("group", [blind, second, third, fourth, fifth, sixth, seventh, eighth])
 def test_thirty_faults_come_from_thirty_other_reports(group):
     sources = {each.source for each in group.REPORTED}
     assert len(sources) == 30 and sum(each.source in sources for each in REPORTED) == 30

@@ -20,7 +20,7 @@ from tilewise.conformance.targets import FunctionTarget
 
 from . import BY_NAME, EVERY_FAULT, FAULTY, REPORTED, extended
 from .features import Features
-from .reported import blind, fifth, fourth, known, second, seventh, sixth, third
+from .reported import blind, eighth, fifth, fourth, known, second, seventh, sixth, third
 
 SEED = 1
 DTYPES = ("bfloat16", "float32", "float16")
@@ -45,6 +45,7 @@ GROUPS = {
     "fifth": [each.name for each in fifth.REPORTED],
     "sixth": [each.name for each in sixth.REPORTED],
     "seventh": [each.name for each in seventh.REPORTED],
+    "eighth": [each.name for each in eighth.REPORTED],
     "strangers": [name for name in ENTRIES if name not in ZOO],
 }
 
@@ -52,7 +53,9 @@ KNOWN_MISSES = {"low_bias_overflows": "finite-mask", "sparse_maximum_fixed_by_em
 """The kernels that get another kind than their labels, with that kind. Any other miss fails."""
 
 MEASURING = {
-    name for group in ("blind", "second", "third", "fourth", "fifth", "sixth", "seventh") for name in GROUPS[group]
+    name
+    for group in ("blind", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth")
+    for name in GROUPS[group]
 }
 """Their triggers are only counted. Any other reported fault fails if its trigger is incomplete or wrong."""
 
