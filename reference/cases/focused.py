@@ -172,5 +172,7 @@ class ExtremeDice(_FocusedDice):
         larger = level == min(_LEVELS) and "softcap" not in present  # padding shows there, in the most ways
         names = sorted(present)  # each gets whole tiles for sure, and the sizes decide whose turn it is
         whole = larger and names and s.nq > 1 and s.nk % 64 == 0
-        sure = (row.backward, s.nk % 128, names[(s.nq + s.b + s.hq) % len(names)]) if whole else None
+        sure: Hashable = (row.backward, s.nk % 128, names[(s.nq + s.b + s.hq) % len(names)]) if whole else None
+        if level == max(_LEVELS) and "softcap" not in present and s.b > 1:
+            sure = (row.backward, row.dtype, s.d)  # each compiled kernel meets a high lse past the first sequence
         return Facts(main, [], (row.backward, level, bool(level) and "softcap" in present), 2, larger, sure=sure)

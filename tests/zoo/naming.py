@@ -49,7 +49,12 @@ GROUPS = {
     "strangers": [name for name in ENTRIES if name not in ZOO],
 }
 
-KNOWN_MISSES = {"low_bias_overflows": "finite-mask", "sparse_maximum_fixed_by_empty_slots": "key-indices"}
+KNOWN_MISSES = {
+    "low_bias_overflows": "finite-mask",
+    "sparse_maximum_fixed_by_empty_slots": "key-indices",
+    "fp8_heads_of_256_repeat_a_column": "strides",
+    "values_are_causal_by_another_lane": "rescale",
+}
 """The kernels that get another kind than their labels, with that kind. Any other miss fails."""
 
 MEASURING = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -146,13 +147,13 @@ def _may_be_computed(w: Witness) -> bool:
     return (special and not np.nan_to_num(held, posinf=0, neginf=0).any()) or bool(only_empty_rows_fail(w))
 
 
-def _whole_tiles_of_keys_pass(w: Witness) -> bool:
-    """A launch covers the same rows however the keys fill their last tile, so such a NaN is computed."""
-    call, whole = w.call, -(-w.call.nk // 64) * 64
-    if whole == call.nk or not gives_nan(w) or w.lab.declared.equal_lengths:
+def _other_keys_pass(w: Witness) -> bool:
+    """A launch covers the same rows whatever the number of keys, so a NaN that depends on that is computed."""
+    if not gives_nan(w) or w.lab.declared.equal_lengths:
         return False
-    ragged, padded = (designs.resized(call, w.lab.declared, call.nq, nk) for nk in (call.nk, whole))
-    return w.lab.copes(padded) and bool(w.lab.breaks(ragged))
+    with_keys = partial(designs.resized, w.call, w.lab.declared, w.call.nq)
+    others = {-(-w.call.nk // 64) * 64, 128} - {w.call.nk}
+    return any(w.lab.copes(with_keys(nk)) for nk in sorted(others)) and bool(w.lab.breaks(with_keys(w.call.nk)))
 
 
 def _never_written(w: Witness) -> Iterator[Model]:
@@ -167,7 +168,7 @@ def _never_written(w: Witness) -> Iterator[Model]:
     yield Model(f"It never writes {where} of out{unless}.", free=region)
 
 
-_UNWRITTEN = (_may_be_computed, _whole_tiles_of_keys_pass, ordinary_values_pass, memory.wrong_pages)
+_UNWRITTEN = (_may_be_computed, _other_keys_pass, ordinary_values_pass, memory.wrong_pages)
 _OFFSETS = "Add the offsets of the sequence, the head and the tile to the index into out."
 _LAUNCH = "Launch ceil(Nq / tile) tiles of queries for each head of each sequence."
 rule(
