@@ -143,6 +143,9 @@ class ExtremeDice(_FocusedDice):
     def row(self) -> Row:
         row, level = super().row(), self.pick(_LEVELS)
         level = 0 if "softcap" in row.present and self.random() < 0.6 else level
+        if level == max(_LEVELS) and self.random() < 0.4:  # for the calls that `facts` makes sure of
+            s, d = row.shape, self.pick((64, 128, 256))
+            row = row._replace(shape=self._fitted(2, s.hq, s.hkv, s.nq, s.nk, (d, d)))
         settings = {name: x for name, x in row.settings.items() if name != "level"}
         more = {"level": level} if level else {"twist": (*settings.get("twist", ()), "spikes")}
         return row._replace(settings=settings | more)

@@ -41,7 +41,7 @@ NARROWINGS = {
         {
             "right under causal": """
                 always_causal backward_always_causal right_exclusive sides_swapped alibi_signed
-                cross_attention_weighs_padding_of_short_keys
+                cross_attention_weighs_padding_of_short_keys window_needs_another_mask
             """
         },
     ),
@@ -61,6 +61,9 @@ NARROWINGS = {
                 row_index_in_uint16 row_tail_unwritten dk_of_last_row_tile backward_drops_row_tail
                 only_padding_makes_views_dense
             """,
+            "needs a mask of 2^16 entries, which one query has only on more keys than a masked case": """
+                offset_into_a_large_mask_wraps stride_between_large_masks_turns_negative
+            """,
         },
     ),
     "one shape": Narrowing(
@@ -70,7 +73,7 @@ NARROWINGS = {
         },
         {
             **{name: between(n, n) for name, n in {"batch": 2, "heads": 6, "queries": 70, "head_dim": 72}.items()},
-            **{"keys": at_most(289), "packed": False},
+            **{"keys": at_most(289), "group": between(3, 3), "packed": False},
         },
         {
             "needs 512 keys or more": """
@@ -88,6 +91,11 @@ NARROWINGS = {
             "needs an Nk that is Nq, 0 or a multiple of 64": """
                 bias_transposed raises_without_keys padding_overflows_at_odd_64s only_padding_makes_views_dense
                 fused_grouped_qkv_read_without_gaps masked_half_tile_gives_nan_dq_at_low_lse
+                self_attention_reads_bias_as_a_mask
+            """,
+            "needs a mask of over 2^16 entries": "offset_into_a_large_mask_wraps",
+            "needs a Dv that is not D": """
+                groups_with_another_value_size_abort small_masked_batches_merge_at_the_width_of_keys
             """,
             "needs one query more than whole tiles": "lone_last_row_of_shared_keys_not_causal",
             "needs another head size": "scale_from_dv channels_in_eights at_most_128_channels dv_taken_for_d",

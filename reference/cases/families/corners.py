@@ -76,6 +76,7 @@ def huge_scores(scene: Scene, bits: int) -> None:
         on(35, 70, mask=USUAL, bits=92),
         on(35, 70, bias=USUAL, bits=92),
         on(35, 70, b=2, kv_lens=USUAL, bits=92),
+        *(on(nq, 96, b=2, kv_lens=USUAL, page_table=USUAL, bits=40) for nq in (1, 5)),
     ],
     tier="strict",
 )
