@@ -146,7 +146,8 @@ class Examiner:
                 fault = TargetFault("nondeterministic", f"replayed its answer to earlier inputs, those of {earlier}")
                 return Attempt(case, "failed", str(fault), outcome, fault, step=step)
             return Attempt(case, "failed", str(outcome), outcome, traits=traits_of(call, expected, outcome), step=step)
-        if np.any(results["out"] != results["out"][..., :1, :]):  # constant answers may well be equal
+        out = np.nan_to_num(results["out"].astype(np.float32))
+        if np.any(out != out[..., :1, :]):  # constant answers may well be equal, as may those that are all NaN
             self._right_answers[bits] = case.id
         for repeat in range(2, case.repeats + 1):
             if fingerprint(self.target.run(call)) != bits:

@@ -8,7 +8,11 @@ from checker.kernels import right
 from zoo import BY_NAME, CORRECT
 
 import tilewise
+from tilewise.conformance.examining.attempt import Examiner
+from tilewise.conformance.examining.workbook import Workbook
+from tilewise.conformance.targets import FunctionTarget
 from tilewise.conformance.targets.arrays import NumpyArrays
+from tilewise.reference.cases.drawn import from_id
 
 SMALL = {"dtypes": ["float32"], "head_dims": [16], "max_length": 130, "seed": 1}
 PLAIN = BY_NAME["plain"]
@@ -91,6 +95,20 @@ def test_a_grid_that_is_kept_for_the_longest_sequence(side):
     report = tilewise.check(keeps_the_longest(side)(), cases=["history"], **SMALL | {"max_length": 512})
     assert [each.kind for each in report.findings] == ["nondeterministic"]
     assert "differed in its longest sequence" in report.findings[0].message
+
+
+def test_nan_is_not_taken_for_a_replay_of_a_right_nan():
+    def kernel(q, k, v):
+        return np.full_like(q, np.nan)
+
+    rightly, wrongly = (
+        "corner-combination/float32/b1-h1-q1-k70-d16/twist=nan-query",
+        "combination/float32/b1-h1-q1-k71-d16",
+    )
+    target = FunctionTarget(kernel, dtypes=["float32"])
+    examiner = Examiner(target, Workbook(1), "fused")
+    first, second = (examiner.attempt(from_id(name, target.declared.limits)) for name in (rightly, wrongly))
+    assert (first.status, second.status, second.fault) == ("passed", "failed", None)
 
 
 def test_an_ordinary_fault_is_not_blamed_on_history():
