@@ -86,7 +86,8 @@ def test_one_lost_rule_fails_that_test(monkeypatch):
     assert naming.regressions(named) == []
     named["nan_row_is_zero"] = naming.first_kind("nan_row_is_zero")
     assert naming.regressions(named) == ["nan_row_is_zero is nan-swallowed, but got unexplained"]
-    assert naming.confusion_matrix(named).splitlines()[-1].split()[1] == "unexplained"
+    rows = {kind: cells for _, kind, *cells in map(str.split, naming.confusion_matrix(named).splitlines()[2:])}
+    assert rows["nan-swallowed"][list(rows).index("unexplained")] == "1"
 
 
 ANY_STORAGE = """
