@@ -69,8 +69,9 @@ def repeats(*parts: Tensor) -> Tensor:
     hashes = xp.astype(hashes, xp.float32)  # equal rows may differ in their last bits, by the order of the sum
     counts = zeros(hashes.shape, hashes)
     for head in np.ndindex(*hashes.shape[:2]):
-        ordered = xp.sort(hashes[head])
-        counts[head] = xp.searchsorted(ordered, hashes[head], side="right") - xp.searchsorted(ordered, hashes[head])
+        order = xp.argsort(hashes[head], stable=False)
+        ordered = hashes[head][order]  # searching in order is several times as fast
+        counts[head][order] = wide(xp.searchsorted(ordered, ordered, side="right") - xp.searchsorted(ordered, ordered))
     return counts[..., None]
 
 
