@@ -13,7 +13,6 @@ import numpy as np
 
 from tilewise.reference import plain
 from tilewise.reference.budget.expect import expect
-from tilewise.reference.budget.precision import W
 from tilewise.reference.budget.verdict import Expected
 from tilewise.reference.contract import slicing
 from tilewise.reference.contract.call import Call
@@ -21,9 +20,7 @@ from tilewise.reference.contract.formats import Array
 from tilewise.reference.contract.problem import Problem
 
 _ROWS, _MOST_BANDS = 4, 4
-# Past the first band, a row is looked at only if it lies further off than most right kernels' rows do: by so many
-# roundings of its format, and by what float32 scores and sums lose.
-_SUSPECT, _SUSPECT_IN_FLOAT32 = 8, 128 * W
+_SUSPECT = 8  # roundings; past the first band, only rows that lie further off are looked at
 
 
 class Screen:
@@ -47,7 +44,7 @@ class Screen:
         dense = slicing.unpaged(slicing.unpacked(self.call))
         for turn in range(_MOST_BANDS):
             b, h, row = map(int, np.unravel_index(distances.argmax(), distances.shape))
-            if turn and distances[b, h, row] <= max(_SUSPECT * self.format.roundoff, _SUSPECT_IN_FLOAT32):
+            if turn and distances[b, h, row] <= _SUSPECT * self.format.roundoff:
                 break
             sequence, start, stop = self._sequence_of(b, row)
             place = b, h, slice(row, min(row + _ROWS, stop))
