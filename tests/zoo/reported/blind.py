@@ -12,30 +12,7 @@ from ..features import at_least, at_most, between
 from ..kernel import FAR, INF, F, Kernel, State
 from .example import coins, example, normal, transposed
 from .report import Reported
-
-ONE, SEVERAL = at_most(1), at_least(2)
-SIXTEEN_BITS = ["bfloat16", "float16"]
-
-
-def has_left(call):
-    return call.left is not None
-
-
-def has_a_keyless_sequence(call):
-    return ((call.lengths == 0) & (call.rows > 0)).any()
-
-
-def is_dense(call):
-    return not (call.packed or call.paged)
-
-
-def group(k):
-    return k.hq // k.hkv
-
-
-def values_to_end_of_page(k, tile, x, j):
-    size = k.given["v"].shape[2]
-    return np.where((j < -(-k.n // size) * size)[:, None], x[:, j.clip(0, k.nk - 1)], 0) if x is k.v else tile
+from .shared import ONE, SEVERAL, SIXTEEN_BITS, group, has_a_keyless_sequence, has_left, is_dense, values_to_end_of_page
 
 
 def keep_state(k, state, i, starts):

@@ -11,7 +11,7 @@ from ..features import at_least, at_most, between
 from ..kernel import FAR, INF, F
 from .example import coins, example, normal
 from .report import FP8, Reported, ReportedExtended
-from .sixth import FEW, HALF, ONE, SEVERAL, SIXTEEN_BITS, abort, axes_of, is_self_attention
+from .shared import FEW, HALF, ONE, SEVERAL, SIXTEEN_BITS, abort, axes_of, is_self_attention
 
 MASK_STRIDES = 2**16  # scaled down from 31 bits
 BUILT_LIST_LENGTHS = (128, 512, 1024, 2048)

@@ -9,19 +9,24 @@ import numpy as np
 
 from ..features import at_least, at_most, between
 from ..kernel import FAR, INF, F
-from .blind import ONE, SEVERAL, SIXTEEN_BITS, group, is_dense
 from .example import coins, example, normal
-from .fourth import is_power_of_two, refuse
 from .report import FP8, Reported, ReportedExtended
-from .third import has_fp8_cache, shape_of
+from .shared import (
+    ONE,
+    SEVERAL,
+    SIXTEEN_BITS,
+    group,
+    has_fp8_cache,
+    has_left,
+    is_dense,
+    is_power_of_two,
+    refuse,
+    shape_of,
+)
 
 LOG_OF_LARGEST_FLOAT = 88.7
 
 # Conditions that a trigger cannot state.
-
-
-def has_left_window(call):
-    return call.left is not None
 
 
 def has_gaps_between_pages(call):
@@ -235,7 +240,7 @@ REPORTED = [
         {"page_table": True, "window": True, "queries": SEVERAL},
         example(1, 2, 2, 40, 150, 64, page_size=16, causal=True, window=(20, None)),
         {"in_band": lambda k, _, i, j: k.ahead(i, j) <= k.right},
-        also=has_left_window,
+        also=has_left,
     ),
     Reported(
         "paged_decode_loses_oldest_key_of_window",

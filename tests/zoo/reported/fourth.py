@@ -10,14 +10,23 @@ import numpy as np
 
 from ..features import at_least, at_most, between
 from ..kernel import INF, F, Kernel
-from .blind import ONE, SEVERAL, SIXTEEN_BITS, group, has_a_keyless_sequence, is_dense
 from .example import example, normal, transposed
 from .report import FP8, Reported, ReportedExtended
-from .third import SPLIT, has_fp8_cache, only_scale_of_q, rubbish, shape_of
-
-
-def is_power_of_two(n):
-    return n & (n - 1) == 0
+from .shared import (
+    ONE,
+    SEVERAL,
+    SIXTEEN_BITS,
+    SPLIT,
+    group,
+    has_a_keyless_sequence,
+    has_fp8_cache,
+    is_dense,
+    is_power_of_two,
+    only_scale_of_q,
+    refuse,
+    rubbish,
+    shape_of,
+)
 
 
 def has_misaligned_values(call):
@@ -37,13 +46,6 @@ def has_only_v_transposed(call):
 
 def has_k_scale_for_each_page(call):
     return (1, 1, 1, 1, *np.shape(call.options["k_scale"]))[-4] > 1
-
-
-def refuse(message):
-    def step(k, *_):
-        raise RuntimeError(message)
-
-    return step
 
 
 def divide_by_zero(k, _, acc, total):

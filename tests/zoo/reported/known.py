@@ -12,9 +12,9 @@ from ..features import at_least, at_most, between
 from ..kernel import FAR, INF, F, Kernel
 from ..sparse import SparseKernel
 from ..specimen import Healthy
-from .blind import ONE, SEVERAL, SIXTEEN_BITS, group, is_dense, values_to_end_of_page
 from .example import example, normal, transposed
 from .report import FP8, Reported, ReportedExtended
+from .shared import ONE, SEVERAL, SIXTEEN_BITS, group, is_dense, values_to_end_of_page
 
 SERVING = {"always": ["causal", "page_table", "packed"], "page_size": 16}
 

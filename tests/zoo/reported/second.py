@@ -11,9 +11,9 @@ from ..faults.addressing import dense, strided_as
 from ..faults.modifiers import cap_last
 from ..features import at_least, between
 from ..kernel import INF, F, Kernel
-from .blind import ONE, SEVERAL, SIXTEEN_BITS, has_a_keyless_sequence, has_left, is_dense
 from .example import coins, example, normal, transposed
 from .report import FP8, Reported, ReportedExtended
+from .shared import ONE, SEVERAL, SIXTEEN_BITS, has_a_keyless_sequence, has_left, is_dense
 
 SLOPES = np.array([0.5, 0.25, 0.125, 0.0625], F)
 

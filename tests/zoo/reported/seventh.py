@@ -11,7 +11,7 @@ from ..features import at_least, at_most, between
 from ..kernel import INF, F
 from .example import coins, example, normal, transposed
 from .report import FP8, Reported, ReportedExtended
-from .sixth import ONE, SEVERAL, SIXTEEN_BITS, abort, axes_of, has_queries_without_keys
+from .shared import ONE, SEVERAL, SIXTEEN_BITS, abort, axes_of, has_a_keyless_sequence, is_power_of_two
 
 BUILT_HEAD_SIZES = (64, 128, 256)
 MASK_OFFSETS = 2**16  # scaled down from 32 bits
@@ -19,10 +19,6 @@ SUBGROUP = 16
 FIRST_SLOTS = 32
 
 # Conditions that a trigger cannot state.
-
-
-def is_power_of_two(n):
-    return n & (n - 1) == 0
 
 
 def has_head_size_between_the_built_ones(call):
@@ -241,7 +237,7 @@ REPORTED = [
         {"page_table": True, "queries": ONE},
         example(3, 4, 2, 1, 48, 64, page_size=16, lengths=[48, 0, 20]),
         {"blank": lambda k, zeros, _: zeros + 1, "row_tiles": lambda k, tiles: tiles if k.n else []},
-        also=has_queries_without_keys,
+        also=has_a_keyless_sequence,
         invented=True,
     ),
     Reported(
@@ -473,7 +469,7 @@ REPORTED = [
         {"packed": True, "page_table": True, "batch": SEVERAL},
         example(3, 4, 2, 6, 48, 64, page_size=16, rows=[6, 2, 3], lengths=[48, 0, 20]),
         {"result": early_exit_writes_a_padded_lse},
-        also=has_queries_without_keys,
+        also=has_a_keyless_sequence,
         besides="heads queries",
     ),
     Reported(

@@ -12,24 +12,24 @@ from ..features import at_least, at_most, between
 from ..kernel import FAR, INF, F, State
 from .example import coins, example, normal
 from .report import FP8, Reported, ReportedExtended
+from .shared import (
+    FEW,
+    HALF,
+    ONE,
+    SEVERAL,
+    SIXTEEN_BITS,
+    abort,
+    axes_of,
+    has_a_keyless_sequence,
+    has_left,
+    is_self_attention,
+)
 
-ONE, FEW, SEVERAL = at_most(1), between(2, 8), at_least(2)
-HALF, SIXTEEN_BITS = ["float16"], ["float16", "bfloat16"]
 LARGEST_HALF = 65504
 REACHABLE_SLOTS = 2048  # scaled down from a pool of production size
 DECODE_SPLITS = 8
 
 # Conditions that a trigger cannot state.
-
-
-def axes_of(call, name):
-    """The shape of an option, with as many axes as it has after broadcasting."""
-    shape = np.shape(call.options[name])
-    return (1,) * (call.k.ndim - len(shape)) + shape
-
-
-def has_left_window(call):
-    return call.left is not None
 
 
 def has_large_pool(call):
@@ -42,10 +42,6 @@ def has_key_scales_along_the_sequence(call):
 
 def has_fp8_cache_with_scales_by_head(call):
     return call.k.dtype.name == FP8 and axes_of(call, "k_scale")[1] > 1
-
-
-def has_queries_without_keys(call):
-    return bool(((call.lengths == 0) & (call.rows > 0)).any())
 
 
 def has_no_other_mask(call):
@@ -65,10 +61,6 @@ def leaves_a_split_empty(n):
     return (n > 0) & (-(-n // DECODE_SPLITS) * (DECODE_SPLITS - 1) >= n)
 
 
-def is_self_attention(call):
-    return not (call.packed or call.paged) and call.q.shape[2] == call.k.shape[2]
-
-
 def has_int8_keys_and_a_partial_tile(call):
     return call.k.dtype == np.int8 and bool((call.lengths % 128).any())
 
@@ -86,13 +78,6 @@ def has_tile_of_one_key(call):
 
 
 # Damage.
-
-
-def abort(message):
-    def forward(k, _):
-        raise RuntimeError(message)
-
-    return {"forward": forward}
 
 
 def from_the_start_of_the_cache(k, _, x, j):
@@ -240,7 +225,7 @@ REPORTED = [
         {"window": True, "head_dim": between(193, 256)},
         example(1, 2, 2, 1, 256, 256, window=(32, 0)),
         {"fetch": from_the_start_of_the_cache},
-        also=has_left_window,
+        also=has_left,
         besides="queries q_offset",
     ),
     Reported(
@@ -320,7 +305,7 @@ REPORTED = [
         {"packed": True},
         example(3, 2, 2, 20, 40, 64, rows=[20, 7, 12], lengths=[40, 0, 25]),
         {"divide": lambda k, out, *_: out if k.n else np.full_like(out, np.nan)},
-        also=has_queries_without_keys,
+        also=has_a_keyless_sequence,
         besides="batch",
     ),
     Reported(
@@ -431,7 +416,7 @@ REPORTED = [
         {"window": True, "page_table": True, "queries": FEW},
         example(2, 4, 2, 4, 96, 64, page_size=16, causal=True, window=(15, 0)),
         {"in_band": window_of_last_query},
-        also=has_left_window,
+        also=has_left,
         invented=True,
     ),
     ReportedExtended(

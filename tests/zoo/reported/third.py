@@ -8,20 +8,21 @@ import numpy as np
 from ..faults.addressing import keep_channels
 from ..features import at_least, at_most, between
 from ..kernel import FAR, INF, F, Kernel, State
-from .blind import ONE, SEVERAL, SIXTEEN_BITS, group, has_left, is_dense
 from .example import coins, example, normal, transposed
 from .report import FP8, Reported, ReportedExtended
-
-SPLIT = at_least(513)
-
-
-def shape_of(call, name):
-    """That of a mask or a bias, with four axes."""
-    return (1, 1, 1, 1, *call.options[name].shape)[-4:]
-
-
-def has_fp8_cache(call):
-    return call["kv_dtype"] == FP8 and not call.fp8
+from .shared import (
+    ONE,
+    SEVERAL,
+    SIXTEEN_BITS,
+    SPLIT,
+    group,
+    has_fp8_cache,
+    has_left,
+    is_dense,
+    only_scale_of_q,
+    rubbish,
+    shape_of,
+)
 
 
 def has_several_kv_heads(call):
@@ -33,19 +34,10 @@ def has_v_scale_for_each_head(call):
     return np.prod(shape) > 1 and shape[-1] == shape[-3 if call.packed and not call.paged else -2] == 1
 
 
-def rubbish(k, i, j):
-    """What lies past the end of a mask or a bias, `[H, rows, tile]`."""
-    return np.sin((k.b + np.arange(k.hq)[:, None, None] * 3 + i[:, None] * 7 + j * 11) ** 2).astype(F)
-
-
 def values_step_by_their_width(k, tile, x, j):
     block, row = np.divmod(j, k.d)
     kept = (row < k.dv) & (j < k.n)
     return np.where(kept[:, None], x[:, (block * k.dv + row).clip(0, k.nk - 1)], 0) if x is k.v else tile
-
-
-def only_scale_of_q(k, scale, name):
-    return scale if name == "q" else np.asarray(1, F)
 
 
 def maxima_scaled_twice(k, _, states):
