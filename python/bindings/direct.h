@@ -15,12 +15,13 @@ struct Direct {
   Exchange exchange;
   py::tuple plain_types;  // those whose memory holds their values
   py::object empty;       // (shape, strides, dtype) -> a new tensor
-  py::object scratch;     // as `run` takes it
   py::dict remembered;    // (purpose, form of the inputs) -> {name of a result: (shape, strides, dtype)}
   py::object first_time;  // (such a key, values) -> {name of a result: a new tensor}, or None to decline
 
   // Returns the results by name. None means that the call was declined, and that nothing has run.
-  py::object attend(const py::dict& values, const py::dict& settings, const py::object& purpose) const {
+  template <class Scratch>
+  py::object attend(const py::dict& values, const py::dict& settings, const py::object& purpose,
+                    const Scratch& scratch) const {
     Arguments arguments;
     const std::optional<std::string> form = read(values, arguments);
     if (!form) return py::none();
@@ -33,12 +34,16 @@ struct Direct {
     return results;
   }
 
+  bool has_plain_type(py::handle x) const {
+    for (const py::handle type : plain_types)
+      if (py::type::handle_of(x).is(type)) return true;
+    return false;
+  }
+
  private:
   bool is_plain(py::handle x) const {
     static const Attribute is_neg("is_neg");
-    for (const py::handle type : plain_types)
-      if (py::type::handle_of(x).is(type)) return is_neg.call(x).ptr() == Py_False;
-    return false;
+    return has_plain_type(x) && is_neg.call(x).ptr() == Py_False;
   }
 
   // Returns all that is known of the tensors but their addresses, or nothing unless they are plain and on one device.

@@ -2,6 +2,7 @@
 #include "arguments.h"
 #include "common/overlap.h"
 #include "direct.h"
+#include "node.h"
 #include "port.h"
 
 #ifdef TILEWISE_BIND_CUDA
@@ -21,13 +22,30 @@ void attention(const py::dict& values, const py::dict& settings, const py::objec
   run(arguments.args, scratch).raise_unless_ok();
 }
 
-// Returns `Direct::attend` as a function.
-py::object direct(const py::object& capsule, py::tuple plain_types, py::object empty, py::object scratch,
-                  py::dict remembered, py::object first_time) {
-  return py::cpp_function([route = Direct{Exchange(capsule), plain_types, empty, scratch, remembered, first_time}](
-                              const py::dict& values, const py::dict& settings, const py::object& purpose) {
-    return route.attend(values, settings, purpose);
+Direct direct(const py::object& capsule, py::tuple plain_types, py::object empty, py::dict remembered,
+              py::object first_time) {
+  return {Exchange(capsule), plain_types, empty, remembered, first_time};
+}
+
+// Returns `Node::record` as a function, and `Node::backward` as a method for the class of ctx.
+py::tuple node(const Direct& route, const py::kwargs& given) {
+  const Node made{route,
+                  given["apply"],
+                  given["unusual"],
+                  given["forward_ad"],
+                  given["plan"],
+                  given["settings"],
+                  given["general"],
+                  given["byte"],
+                  given["current_gpu"],
+                  given["current_stream"]};
+  const py::cpp_function record([made](const py::dict& values, const py::str& backend, const py::object& out,
+                                       const py::object& lse,
+                                       bool with_lse) { return made.record(values, backend, out, lse, with_lse); });
+  const py::cpp_function backward([made](const py::object& ctx, const py::args& gradients) {
+    return made.backward(ctx, gradients[0], gradients.size() > 1 ? py::object(gradients[1]) : py::none());
   });
+  return py::make_tuple(record, owned(PyInstanceMethod_New(backward.ptr())));
 }
 
 void merge(const py::dict& values, const py::dict& settings) {
@@ -78,7 +96,11 @@ PYBIND11_MODULE(MODULE, module) {
   namespace bound = tilewise::python;
   module.def("attention", bound::attention);
   module.def("merge", bound::merge);
-  module.def("direct", bound::direct);
+  pybind11::class_<bound::Direct>(module, "Direct", pybind11::module_local())
+      .def(pybind11::init(&bound::direct))
+      .def("attend", &bound::Direct::attend<pybind11::object>);
+  module.def("node", bound::node);
+  module.def("save", bound::save);
   module.def("paths", bound::paths);
 #ifndef TILEWISE_BIND_CUDA
   module.def("check_overlap", bound::check_overlap);

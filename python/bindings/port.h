@@ -5,13 +5,15 @@
 
 #include "tensors.h"
 
+namespace tilewise::python {
+
 #ifdef TILEWISE_BIND_CUDA
 #define PORT(function) tilewise_cuda_##function
+constexpr bool kOnGpu = true;
 #else
 #define PORT(function) tilewise_cpu_##function
+constexpr bool kOnGpu = false;
 #endif
-
-namespace tilewise::python {
 
 struct Outcome {
   tilewise_status status = TILEWISE_OK;
@@ -61,18 +63,20 @@ class SignalPoll {
 };
 
 // Runs the forward pass, or the backward pass if dout is given.
-// `scratch(bytes)` returns an object that owns so much memory, and its address. With None, the port allocates.
-inline Outcome run(tilewise_attention_args& args, const py::object& scratch) {
+// On a GPU, `scratch(bytes)` returns the workspace as a torch tensor. The CPU port allocates its own.
+template <class Scratch>
+Outcome run(tilewise_attention_args& args, const Scratch& scratch) {
+  static const Attribute data_ptr("data_ptr");
   SignalPoll poll;
   args.cancel = SignalPoll::cancel, args.cancel_context = &poll;
   py::object workspace;
-  if (!scratch.is_none()) {
+  if (kOnGpu) {
     Outcome sizing;
     sizing.status = PORT(workspace_size)(&args, &args.workspace_size, &sizing.error);
     if (sizing.status != TILEWISE_OK) return sizing;
     if (args.workspace_size) {
       workspace = scratch(args.workspace_size);
-      args.workspace = reinterpret_cast<void*>(workspace[py::int_(1)].cast<uintptr_t>());
+      args.workspace = PyLong_AsVoidPtr(data_ptr.call(workspace).ptr());
     }
   }
   const Outcome outcome =

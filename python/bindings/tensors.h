@@ -21,13 +21,16 @@ inline py::object owned(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
-// The name of an attribute. pybind11 would make a new string for each look-up, which takes longer than the look-up.
+// The name of an attribute or a key. pybind11 would make a new string for each look-up, which takes longer than the
+// look-up.
 class Attribute {
  public:
   explicit Attribute(const char* name) : name_(owned(PyUnicode_InternFromString(name)).release()) {}
 
+  py::handle name() const { return name_; }
   py::object of(py::handle x) const { return owned(PyObject_GetAttr(x.ptr(), name_.ptr())); }
   py::object call(py::handle x) const { return owned(PyObject_CallMethodNoArgs(x.ptr(), name_.ptr())); }
+  void set(py::handle x, py::handle value) const { py::setattr(x, name_, value); }
 
  private:
   py::handle name_;

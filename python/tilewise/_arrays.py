@@ -18,8 +18,8 @@ class Arrays(Protocol):
     device: str
 
     @property
-    def scratch(self) -> Callable[[int], tuple[Any, int]] | None:
-        """Gives that many bytes, as their owner and address. None leaves it to the port."""
+    def scratch(self) -> Callable[[int], Any] | None:
+        """Gives a tensor of that many bytes. It is None on the CPU, whose port allocates its own."""
 
     def empty(self, shape: tuple[int, ...], dtype: str, like: Any = None) -> Any:
         """A result. It is contiguous, unless the call asks that it follow the layout of the input `like`."""

@@ -26,6 +26,7 @@ MOST_THREADS = 1024
 _threads: int | None = None
 poisoning: ContextVar[bool] = ContextVar("poisoning", default=False)
 _tuning: ContextVar[tuple[int, int] | None] = ContextVar("tuning", default=None)
+EXPERIMENTS = poisoning.get, _tuning.get  # each is true while its setting is in force
 
 
 def _why_not_built(device: str) -> str:

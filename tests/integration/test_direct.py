@@ -13,7 +13,7 @@ import tilewise
 from tilewise import _native
 
 torch = pytest.importorskip("torch")
-from tilewise.torch import derivatives, direct  # noqa: E402
+from tilewise.torch import derivatives, direct, node  # noqa: E402
 from tilewise.torch.tensors import from_numpy  # noqa: E402
 
 
@@ -35,7 +35,8 @@ def reading(request, monkeypatch):
     """Tensors are read in the second way with a torch that lacks DLPack's table of functions."""
     if request.param == "through attributes":
         monkeypatch.setattr(direct, "_EXCHANGE", None)
-    monkeypatch.setattr(direct, "_native_call", functools.cache(direct._native_call.__wrapped__))
+    monkeypatch.setattr(direct, "route", functools.cache(direct.route.__wrapped__))
+    monkeypatch.setattr(node, "recorder", functools.cache(node.recorder.__wrapped__))
 
 
 def step(given, **keywords):

@@ -17,7 +17,7 @@ from tilewise.reference.contract.options import OPTIONS, parse_options
 from tilewise.reference.contract.parsing import as_numpy, is_tensor, parse_indices, parse_probability
 from tilewise.reference.contract.validate import check_dtype, check_like
 
-from . import derivatives, direct, modes
+from . import derivatives, direct, modes, node
 from .layouts import CONTIGUOUS, broadcasts, pytorch_layout
 from .tensors import INDICES, TorchArrays, common_device, from_numpy
 
@@ -77,9 +77,10 @@ def _directly(arguments: dict[str, Any], backend: str, allocate: Callable[..., A
         return None
     if "lse" not in results:
         return results["out"]
+    out, lse = results["out"], results["lse"]
     if with_lse and not (recording and direct.requires_grad(arguments)):
-        return results["out"], results["lse"]
-    return derivatives.record(arguments, backend, results["out"], results["lse"], with_lse)
+        return out, lse
+    return node.recorder(out.is_cuda)(arguments, backend, out, lse, with_lse)
 
 
 def seeded(options: dict[str, Any], q: torch.Tensor) -> dict[str, Any]:

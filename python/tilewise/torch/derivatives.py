@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -51,7 +50,7 @@ def _tensor_names(arguments: dict[str, Any]) -> list[str]:
     return sorted([name for name, x in arguments.items() if isinstance(x, torch.Tensor)])
 
 
-def _wanted(inputs: tuple[str, ...], needed: tuple[bool, ...]) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+def wanted(inputs: tuple[str, ...], needed: tuple[bool, ...]) -> tuple[tuple[str, ...], tuple[Any, ...]]:
     """The inputs whose gradients must be computed, and the name of what to return for each input of autograd's node."""
     asked = [name for name, is_needed in zip(inputs, needed, strict=False) if is_needed]
     for name in asked:
@@ -61,13 +60,12 @@ def _wanted(inputs: tuple[str, ...], needed: tuple[bool, ...]) -> tuple[tuple[st
     return computed, tuple(GRADIENTS[name] if name in asked else None for name in inputs[: len(needed)])
 
 
-_wanted_before = functools.cache(_wanted)
-
-
-def _attention_gradients(ctx: Any, dout: torch.Tensor | None, dlse: torch.Tensor | None = None) -> tuple[Any, ...]:
+def gradients_of_saved(
+    ctx: Any, tensors: Sequence[torch.Tensor], dout: torch.Tensor | None, dlse: torch.Tensor | None
+) -> tuple[Any, ...]:
     """`ctx.call` has the names of the node's inputs and of its saved tensors, the other arguments, and the backend."""
     inputs, saved, scalars, backend = ctx.call
-    arguments = dict(zip(saved, ctx.saved_tensors), **scalars)  # noqa: B905  # a keyword would slow zip down
+    arguments = dict(zip(saved, tensors, strict=True), **scalars)
     for name in _FORWARD_ONLY:
         if name in arguments:
             raise ValueError(f"{name} is set, but the backward pass does not take it")
@@ -78,35 +76,12 @@ def _attention_gradients(ctx: Any, dout: torch.Tensor | None, dlse: torch.Tensor
     arguments["dout"], arguments["deterministic"] = dout, torch.are_deterministic_algorithms_enabled()
     if dlse is not None:
         arguments["dlse"] = dlse
-    wanted = _wanted if torch.compiler.is_dynamo_compiling() else _wanted_before  # Dynamo warns of a cache
     computed, returned = wanted(inputs, tuple(ctx.needs_input_grad))
     return tuple(map(backward(arguments, backend, LIKE_INPUT, computed).get, returned))
 
 
-class Attention(torch.autograd.Function):
-    """Records a call that has run already, by the direct route."""
-
-    backward = staticmethod(_attention_gradients)
-
-    @staticmethod
-    def forward(ctx: Any, done: tuple[Any, ...], *tensors: torch.Tensor) -> Any:
-        ctx.call, out, lse, with_lse = done
-        ctx.save_for_backward(*tensors, out, lse)
-        if not with_lse:
-            return out
-        ctx.set_materialize_grads(False)
-        return out, lse
-
-
-# The Python half of `Function.apply` serves only `torch.func`, whose calls never take the direct route.
-_apply: Callable[..., Any] = super(torch.autograd.Function, Attention).apply
-
-
-def record(arguments: dict[str, Any], backend: str, out: torch.Tensor, lse: torch.Tensor, with_lse: bool) -> Any:
-    """Return `out`, or `(out, lse)`, as autograd's results of a call that has run."""
-    names, scalars = _tensor_names(arguments), arguments.copy()
-    call = ("", *names), (*names, "out", "lse"), scalars, backend
-    return _apply((call, out, lse, with_lse), *map(scalars.pop, names))
+def attention_gradients(ctx: Any, dout: torch.Tensor | None, dlse: torch.Tensor | None = None) -> tuple[Any, ...]:
+    return gradients_of_saved(ctx, ctx.saved_tensors, dout, dlse)
 
 
 def _save_attention(ctx: Any, inputs: Sequence[Any], output: tuple[torch.Tensor, torch.Tensor]) -> None:
@@ -175,7 +150,7 @@ def _register(
 
 
 _FUNCTIONS = {
-    "attention": _register("attention", _save_attention, _attention_gradients, _check_and_save_attention),
+    "attention": _register("attention", _save_attention, attention_gradients, _check_and_save_attention),
     "attention_backward": _register("attention_backward", _save_nothing, _no_second_derivative),
     "merge": _register("merge", _save_merge, _merge_gradients),
 }

@@ -51,16 +51,15 @@ def attend(
     if backend != "auto" and backend != device and backend not in _native.PATHS[device]:
         return None
     purpose = allocate, details, gpu, _native.poisoning.get()
-    results: Results | None = _native_call(device)(arguments, tensors.settings(backend, gpu), purpose)
+    results: Results | None = route(device).attend(
+        arguments, tensors.settings(backend, gpu), purpose, tensors.gpu_scratch
+    )
     return results
 
 
 @functools.cache
-def _native_call(device: str) -> Any:
-    scratch = tensors.gpu_scratch if device == "cuda" else None
-    return _native.port(device).direct(
-        _EXCHANGE, _PLAIN, tensors.EMPTY_STRIDED[device], scratch, _remembered, _first_time
-    )
+def route(device: str) -> Any:
+    return _native.port(device).Direct(_EXCHANGE, _PLAIN, tensors.EMPTY_STRIDED[device], _remembered, _first_time)
 
 
 def _first_time(key: tuple[Any, bytes], arguments: dict[str, Any]) -> Results | None:

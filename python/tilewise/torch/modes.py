@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
@@ -19,6 +20,14 @@ from tilewise.reference.contract.options import OPTIONS
 
 AUTOCAST_DEVICES = ("cpu", "cuda")
 NO_FORWARD_MODE = "tilewise has no forward-mode derivative (jvp, jacfwd, forward_ad); use reverse mode"
+# Each is true while something must see calls pass through the dispatcher. So are compiling and forward mode.
+WATCHERS = (
+    _len_torch_dispatch_stack,
+    _is_torch_function_mode_enabled,
+    _are_functorch_transforms_active,
+    _get_tracing_state,
+    _profiler_enabled,
+)
 
 # The tensors that autocast lowers, and whether each may stay in float32.
 _LOWERED = dict.fromkeys(("q", "k", "v"), False)
@@ -40,15 +49,7 @@ def is_functionalized() -> bool:
 
 def is_watched() -> bool:
     """Whether anything must see a call pass through the dispatcher."""
-    return bool(
-        is_compiling()
-        or _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _get_tracing_state()
-        or _profiler_enabled()
-    )
+    return is_compiling() or forward_ad._current_level >= 0 or any(map(operator.call, WATCHERS))
 
 
 def autocast(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -47,12 +47,10 @@ def empty(first: torch.Tensor, layout: str, shape: tuple[int, ...], dtype: str, 
     return x.fill_(math.nan) if _native.poisoning.get() else x
 
 
-def gpu_scratch(size: int) -> tuple[Any, int]:
+def gpu_scratch(size: int) -> torch.Tensor:
     """Torch's allocator knows the stream, and gives a CUDA graph memory of its own."""
     scratch = EMPTY_STRIDED["cuda"]((size,), (1,), torch.uint8)
-    if _native.poisoning.get():
-        scratch.fill_(0xFF)
-    return scratch, scratch.data_ptr()
+    return scratch.fill_(0xFF) if _native.poisoning.get() else scratch
 
 
 def settings(backend: str, gpu: int) -> dict[str, Any]:
