@@ -86,6 +86,16 @@ def test_narrower_heads(gpu, form, d, dv):
     check(gpu, inputs(gpu, form, (2, 6, 17), (2, 1, 700), d, dv), causal=True)
 
 
+@pytest.mark.parametrize(("form", "d", "dv"), [("latent", 64, 256), ("wide", 320, 320), ("wide", 264, 448)])
+def test_the_padding_of_narrower_heads_keeps_nothing_of_an_earlier_tile(gpu, form, d, dv):
+    """Rows pass through the buffers of the keys on their way out, and each block takes several tiles."""
+    call = inputs(gpu, form, (2, 64, 192), (2, 4, 192), d, dv)
+    clean = run(gpu, call)[0]
+    call["q"][0] = math.nan
+    assert torch.equal(run(gpu, call)[0][1], clean[1])
+    gpu.assert_right({"out": clean[1:, :16]}, **{name: x[1:, : x.shape[1] // 4] for name, x in call.items()})
+
+
 @FORMS
 @pytest.mark.parametrize("options", [{"scale": -0.1}, {"scale": 0.0}, {"scale": 40.0}, {"scale": 0.3, "softcap": 5.0}])
 def test_any_scale(gpu, form, options):

@@ -61,7 +61,7 @@ class Loader {
   TILEWISE_DEVICE void load_keys(const Tile& tile, int block, bool values) {
     const int first = block * kKeys;
     if (params_.has_boxes && uniform(first >= tile.band.first_key(0) && first + kKeys <= tile.band.keys)) {
-      load_boxes(values ? params_.v : params_.k, locate(tile, first));
+      load_boxes(values ? params_.v : params_.k, locate(tile, first), values ? p_.dv : p_.d);
       return;
     }
     const int key = own_key(tile, block);
@@ -136,16 +136,19 @@ class Loader {
   }
 
   // The warps of the block, or of the pair, take the panels in turn.
-  TILEWISE_DEVICE void load_boxes(const CUtensorMap& map, Corner at) {
-    constexpr int kPanels = kWidePanels + kLatent;
+  TILEWISE_DEVICE void load_boxes(const CUtensorMap& map, Corner at, int columns) {
+    const int used = ceil_div(unsigned(columns), kPanelColumns);
     Barrier& full = shared_.ring.acquire(stage_);
+    if (used < kWidePanels) wipe_panels_from(used, full);
     in_one_lane([&] {
       const CachePolicy policy(params_.reads_once);
-      full.arrive_expecting(kPanels * kPanelBytes / kWarps);
+      full.arrive_expecting((used + kLatent) * (kPanelBytes / kWarps));
 #pragma unroll 1
-      for (int panel = warp_ + kWarps * blockIdx.y; panel < kPanels; panel += kWarps * gridDim.y) {
-        const CUtensorMap& source = panel < kWidePanels ? map : params_.k;
-        at.column = panel % kWidePanels * kPanelColumns;
+      for (int i = warp_ + kWarps * blockIdx.y; i < used + kLatent; i += kWarps * gridDim.y) {
+        const bool is_narrow = kLatent && i == used;
+        const int panel = is_narrow ? kWidePanels : i;
+        const CUtensorMap& source = is_narrow ? params_.k : map;
+        at.column = is_narrow ? 0 : i * kPanelColumns;
         if (params_.schedule.is_paired) {
           tma_load_to_pair(shared_.panel(stage_, panel), source, at, full, policy);
         } else {
@@ -154,6 +157,18 @@ class Loader {
       }
     });
     stage_.advance();
+  }
+
+  // The copy engine would fill these with zeros too, but three such panels doubled the time of a call.
+  TILEWISE_DEVICE void wipe_panels_from(int first, Barrier& full) {
+#pragma unroll 1
+    for (int panel = first; panel < kWidePanels; ++panel) {
+      const uint32_t to = shared_.panel(stage_, panel) + 16 * threadIdx.x;
+      TILEWISE_UNROLL
+      for (int byte = 0; byte < kPanelBytes; byte += 16 * kWarpgroup) copy_async(to + byte, nullptr, /*absent=*/true);
+    }
+    hold_for_copies(full);
+    __syncwarp();
   }
 
   // `start` is that of this lane's row, or null. Eight lanes copy a row of a panel.
