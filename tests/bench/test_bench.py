@@ -84,6 +84,7 @@ def test_the_calls_of_models_are_judged_and_timed(suite, dense):
         ("cuda-fp8", replace(SMALL, dtype="float8_e4m3fn", causal=True, codes="float8_e4m3fn", scaled_per="head")),
         ("cuda-8bit", replace(decoding(2, 256, page=16), codes="int8")),
         ("cuda-latent", replace(SMALL, batch=2, group=4, queries=2, causal=True, latent=32, page=16, view=True)),
+        ("cuda-expanded-backward", replace(SMALL, causal=True, values=24)),
         ("cuda-ranges-training", replace(SMALL, batch=2, group=2, documents=3)),
     ],
 )

@@ -316,6 +316,24 @@ void run_latent_and_wide(const char* path) {
   record(tilewise_cuda_attention(&a, &error), error);
 }
 
+// Heads of 192 with values of 128, on a grid of tiles and from a work list.
+void run_narrow_values(const char* path) {
+  for (const Kind kind : {kPlain, kPaged, kPacked, kBadPacked}) {
+    Tensors t;
+    tilewise_error error;
+    tilewise_attention_args a = forward_call(t, TILEWISE_BFLOAT16, {203, 555, 192}, kind);
+    a.path = path;
+    for (tilewise_tensor* x : {&a.v, &a.out}) {
+      x->shape[x->rank - 1] = 128;
+      *x = t.like(*x);
+    }
+    record(tilewise_cuda_attention(&a, &error), error);
+    if (kind == kPaged) continue;
+    add_gradients(a, t);
+    record(tilewise_cuda_attention_backward(&a, &error), error);
+  }
+}
+
 // A reset makes the driver forget that a kernel may have much shared memory. These calls need no workspace.
 void run_around_reset() {
   for (int round = 0; round < 2; ++round, require(cudaDeviceReset())) {
@@ -373,6 +391,7 @@ int main(int argc, char** argv) {
     }
     if (std::strcmp(path, "cuda:sm90") == 0) run_fp8(path);
     if (std::strcmp(path, "cuda:sm90") == 0) run_latent_and_wide(path);
+    if (std::strcmp(path, "cuda:sm90") == 0) run_narrow_values(path);
     run_merge(dtype);
   }
   std::printf("%d calls ran, and %d were outside their path's limits\n", ran, refused);

@@ -166,14 +166,22 @@ def test_options_with_wide_heads_on_hopper(name):
     check("sm90-bf16", ON_HOPPER[name], 264, 72)
 
 
-@pytest.mark.parametrize("kernel", ["f32", "sm80-f16", "sm90-bf16"])
-def test_wide_heads_in_parts_and_packed(kernel):
+@pytest.mark.parametrize("name", PLAIN)
+@pytest.mark.parametrize(("kernel", "d", "dv"), [("sm90-bf16", 192, 128), ("sm90-f16", 136, 72)])
+def test_narrow_values_on_hopper(kernel, d, dv, name):
+    check(kernel, PLAIN[name], d, dv)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "d", "dv"), [("f32", 264, 264), ("sm80-f16", 264, 264), ("sm90-bf16", 264, 264), ("sm90-bf16", 192, 128)]
+)
+def test_wide_heads_in_parts_and_packed(kernel, d, dv):
     def neighbours(x):
         x.q[130:133] = x.dout[130:133] = x.k[100:105] = x.v[100:105] = x.k[-50:] = x.v[-50:] = np.nan
         return x.set(causal=True, kv_lens=np.array([100, 0, 5, 40, 1, 0, 100]))
 
-    check(kernel, neighbours, 264, lengths=PACKED, heads=(2, 1))
-    check(kernel, PLAIN["full"], 264, nq=1030, nk=40, batch=1, heads=(2, 1))
+    check(kernel, neighbours, d, dv, lengths=PACKED, heads=(2, 1))
+    check(kernel, PLAIN["full"], d, dv, nq=1030, nk=40, batch=1, heads=(2, 1))
 
 
 @pytest.mark.parametrize(("batch", "nq", "nk"), [(0, 5, 5), (2, 0, 5), (2, 5, 0), (1, 1, 1)])

@@ -44,7 +44,7 @@ class Consumer {
   uint32_t queries_[S::kWidth / 4];
   float scores_[S::kKeys / 2];
   uint32_t weights_[S::kKeys / 4];
-  float acc_[S::kWidth / 2] = {};
+  float acc_[S::kValueWidth / 2] = {};
   Softmax softmax_;
   VisibleBits visible_;  // of a block at the edge of a range
   DropoutRow draws_[2];

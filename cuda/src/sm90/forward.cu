@@ -86,7 +86,7 @@ bool suits_tuning(const Variant& variant, const Problem& p) {
 }
 
 bool takes(const Variant& variant, const Problem& p) {
-  return std::max(p.d, p.dv) <= variant.width && variant.is_listed == suits_list(p) &&
+  return p.d <= variant.width && p.dv <= variant.value_width && variant.is_listed == suits_list(p) &&
          variant.thinning == thinning_of(p) && variant.scores >= scores_needed(p, variant) && suits_tuning(variant, p);
 }
 
@@ -101,7 +101,7 @@ float running_time(const Problem& p, const Variant& variant, int multiprocessors
   const float rounds = is_triangular(p) ? std::max(load, 2.0f) : std::ceil(load);
   int64_t keys = std::min(p.nk + 1, p.left + p.right + variant.rows);
   if (p.nk <= kSquareSide) keys = variant.keys;  // one block, however little of it is filled
-  return rounds * variant.resident * variant.rows * variant.width * keys / variant.speed;
+  return rounds * variant.resident * variant.rows * (variant.width + variant.value_width) * keys / variant.speed;
 }
 
 // The fastest variant that takes the call, or null.
@@ -197,7 +197,8 @@ struct Plan {
         counter(scratch.take<TileCounter>(needs_counter(p, variant, most_blocks))),
         entries(p, variant.scores, scratch),
         ranges(p, scratch, RangeTable::Walks::kKeys),
-        listing(variant.is_listed ? plan_listing(p, variant.rows, variant.keys, variant.width, scratch) : Listing{}) {}
+        listing(variant.is_listed ? plan_listing(p, variant.rows, variant.keys, variant.value_width, scratch)
+                                  : Listing{}) {}
 };
 
 }  // namespace

@@ -41,8 +41,8 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident) attention(const __g
 template <class T, class S>
 constexpr Variant variant(float speed) {
   static_assert((sizeof(Shared<S>) + 1024) * S::kResident <= 228 * 1024, "the buffers must fit in shared memory");
-  return {S::kWidth, S::kRows,        S::kKeys,    S::kScores,   S::kListed,       S::kThinning,
-          speed,     attention<T, S>, S::kThreads, S::kResident, sizeof(Shared<S>)};
+  return {S::kWidth,    S::kValueWidth, S::kRows,        S::kKeys,    S::kScores,   S::kListed,
+          S::kThinning, speed,          attention<T, S>, S::kThreads, S::kResident, sizeof(Shared<S>)};
 }
 
 // The variants that every dtype has. More warpgroups hide more of the softmax; two leave less idle on small calls,
@@ -57,6 +57,7 @@ std::vector<Variant> variants() {
           variant<T, Shape<128, 2, 128>>(680),
           variant<T, Shape<128, 3, 80>>(710),
           variant<T, Shape<192, 2, 96>>(720),
+          variant<T, NarrowValues<>>(720),
           variant<T, Shape<256, 2, 64>>(710),
           variant<T, Shape<64, 3, 128, Scores::kChanged>>(350),
           variant<T, Shape<128, 3, 80, Scores::kChanged>>(500),
@@ -69,6 +70,7 @@ std::vector<Variant> variants() {
           variant<T, Shape<256, 2, 64, Scores::kAny>>(350),
           variant<T, Shape<64, 2, 128, Scores::kChanged, Tiles::kListed>>(440),
           variant<T, Shape<128, 2, 128, Scores::kChanged, Tiles::kListed>>(680),
+          variant<T, NarrowValues<Scores::kChanged, Tiles::kListed>>(700),
           variant<T, Shape<256, 2, 64, Scores::kChanged, Tiles::kListed>>(710)};
 }
 

@@ -65,10 +65,20 @@ struct Shape {
   static constexpr int kConsumerRegisters = kGroups == 1 ? 128 : kGroups == 2 ? 232 : kGroups == 3 ? 160 : 112;
 
   // A shape that derives from this one may replace these.
+  static constexpr int kValueWidth = kWidth;
   static constexpr int kMoreTileReaders = 0;  // warps, besides the loaders
   static constexpr bool kLoaderWipes = true;  // what follows the last key of a sequence, in V
   struct Note {};                             // what else the planner works out for a tile, by Note::of
 };
+
+// Latent models expand their keys for prefill, to heads of 192 with values of 128.
+template <Scores kScores = Scores::kPlain, Tiles kTiles = Tiles::kRegular>
+struct NarrowValues : Shape<192, 2, 128, kScores, kTiles> {
+  static constexpr int kValueWidth = 128, kOutPanels = 1;
+};
+
+template <class S>
+constexpr int kValuePanels = S::kPanels - (S::kWidth - S::kValueWidth) / kPanelColumns;
 
 // The counter from which blocks draw their next tile. It lies in the call's own workspace.
 struct TileCounter {
@@ -169,7 +179,7 @@ struct Shared {
 
   char q[S::kQueryStages][S::kGroups][S::kPanels][kQueryPanelBytes];
   char k[S::kStages][S::kPanels][kKeyPanelBytes];
-  char v[S::kStages][S::kPanels][kKeyPanelBytes];
+  char v[S::kStages][kValuePanels<S>][kKeyPanelBytes];
   char out[S::kGroups][S::kOutPanels][kQueryPanelBytes];
   std::conditional_t<S::kHasEntries, EntryQueues<S>, NoEntryQueues> entries;
 

@@ -73,7 +73,7 @@ class Loader {
     Barrier& landed = must_clean ? shared_.v_landed : full;
     in_one_lane([&] {
       if (!loads_values_) shared_.next_key[stage_.stage()] = next;
-      landed.arrive_expecting(sizeof shared_.k[0]);
+      landed.arrive_expecting(block_bytes());
       if (!paged) load(tile, buffer(), at, landed);
     });
     if (paged) load_pieces(tile, key, at, landed);
@@ -81,17 +81,25 @@ class Loader {
     stage_.advance();
   }
 
+  TILEWISE_DEVICE bool has_fewer_panels() const { return kValuePanels<S> < S::kPanels && loads_values_; }
+  TILEWISE_DEVICE size_t block_bytes() const { return has_fewer_panels() ? sizeof shared_.v[0] : sizeof shared_.k[0]; }
+
+  TILEWISE_DEVICE void load(const Tile& tile, uint32_t to, Corner at, Barrier& landed) const {
+    has_fewer_panels() ? load<kValuePanels<S>>(tile, to, at, landed) : load<S::kPanels>(tile, to, at, landed);
+  }
+
+  template <int kPanels>
   TILEWISE_DEVICE void load(const Tile& tile, uint32_t to, Corner at, Barrier& landed) const {
     if constexpr (S::kListed) {
       const bool read_once = params_.listing.is_short(tile.band.queries) && params_.listing.bundles == 1;
-      load_panels<S::kPanels, S::kKeys>(to, map_, at, landed, CachePolicy(read_once));
+      load_panels<kPanels, S::kKeys>(to, map_, at, landed, CachePolicy(read_once));
     } else {
-      load_panels<S::kPanels, S::kKeys>(to, map_, at, landed);
+      load_panels<kPanels, S::kKeys>(to, map_, at, landed);
     }
   }
 
   TILEWISE_DEVICE uint32_t buffer() const {
-    return shared_address(loads_values_ ? shared_.v : shared_.k) + stage_.stage() * sizeof shared_.k[0];
+    return shared_address(loads_values_ ? shared_.v[0] : shared_.k[0]) + stage_.stage() * block_bytes();
   }
 
   // Where the piece from `key` on lies in the pages. One past the last key, or before the first query's window, is

@@ -29,11 +29,11 @@ class RowWriter {
         to.lse && r < 2 && row < rows_ ? to.lse + (warp_row_ + row) * params_.problem.lse.stride[2] : nullptr;
   }
 
-  TILEWISE_DEVICE void write(float (&acc)[S::kWidth / 2], const Softmax& softmax) const {
+  TILEWISE_DEVICE void write(float (&acc)[S::kValueWidth / 2], const Softmax& softmax) const {
     if (rows_ <= 0) return;
     softmax.normalise(acc);
     TILEWISE_UNROLL
-    for (int first = 0; first < S::kWidth; first += kStagedColumns) {
+    for (int first = 0; first < S::kValueWidth; first += kStagedColumns) {
       wait_stores_read();
       __syncwarp();
       stage(acc, first);
@@ -61,10 +61,10 @@ class RowWriter {
   float lse_;
   float* lse_address_;
 
-  TILEWISE_DEVICE void stage(const float (&acc)[S::kWidth / 2], int first) const {
+  TILEWISE_DEVICE void stage(const float (&acc)[S::kValueWidth / 2], int first) const {
     TILEWISE_UNROLL
     for (int step = 0; step < kStagedColumns / 16; ++step) {
-      if (first + 16 * step >= S::kWidth) break;
+      if (first + 16 * step >= S::kValueWidth) break;
       const float* x = acc + first / 2 + 8 * step;
       const uint32_t pairs[] = {pack<T>(x[0], x[1]), pack<T>(x[2], x[3]), pack<T>(x[4], x[5]), pack<T>(x[6], x[7])};
       store_matrices(shared_address(staging_) + fragment_offset<kGroupRows>(0, step), pairs);
@@ -75,7 +75,7 @@ class RowWriter {
     TILEWISE_UNROLL
     for (int panel = 0; panel < S::kOutPanels; ++panel) {
       const Corner at{first + panel * kPanelColumns, corner_.row, corner_.head, corner_.batch};
-      if (at.column >= S::kWidth) break;
+      if (at.column >= S::kValueWidth) break;
       tma_store(shared_address(staging_) + panel * Shared<S>::kQueryPanelBytes, params_.out, at);
     }
     commit_stores();
@@ -108,7 +108,7 @@ class ListedWriter {
     if (is_regular_) regular_.prepare(tile, destination, softmax);
   }
 
-  TILEWISE_DEVICE void write(float (&acc)[S::kWidth / 2], Softmax& softmax) const {
+  TILEWISE_DEVICE void write(float (&acc)[S::kValueWidth / 2], Softmax& softmax) const {
     is_regular_ ? regular_.write(acc, softmax) : scatter(acc, softmax);
   }
 
@@ -118,7 +118,7 @@ class ListedWriter {
   const Tile* tile_;
   bool is_regular_;
 
-  TILEWISE_DEVICE void scatter(float (&acc)[S::kWidth / 2], Softmax& softmax) const {
+  TILEWISE_DEVICE void scatter(float (&acc)[S::kValueWidth / 2], Softmax& softmax) const {
     const Problem& p = params_.problem;
     const Tile& tile = *tile_;
     const Cut cut = tile.cut;
@@ -145,11 +145,11 @@ class ListedWriter {
     }
   }
 
-  TILEWISE_DEVICE void store(const float (&acc)[S::kWidth / 2], int r, Mass mass, int head, int token) const {
+  TILEWISE_DEVICE void store(const float (&acc)[S::kValueWidth / 2], int r, Mass mass, int head, int token) const {
     const Problem& p = params_.problem;
     T* first = p.out.at<T>(0, head, token) + lane_index() % 4 * 2;
     TILEWISE_UNROLL
-    for (int i = 2 * r; i < S::kWidth / 2; i += 4) {
+    for (int i = 2 * r; i < S::kValueWidth / 2; i += 4) {
       if (column_step(i) < p.dv) *reinterpret_cast<uint32_t*>(first + column_step(i)) = pack<T>(acc[i], acc[i + 1]);
     }
     if (p.lse && lane_index() % 4 == 0) *p.lse.at<float>(0, head, token) = mass.lse();

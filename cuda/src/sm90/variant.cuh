@@ -8,7 +8,7 @@
 namespace tilewise::cuda::sm90 {
 
 struct Variant {
-  int width, rows, keys;
+  int width, value_width, rows, keys;
   Scores scores;
   bool is_listed;
   Thinning thinning;

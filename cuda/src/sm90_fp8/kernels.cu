@@ -37,8 +37,8 @@ __global__ void __launch_bounds__(S::kThreads, 1) attention(const __grid_constan
 template <class Out, class S>
 sm90::Variant variant(float speed) {
   static_assert(sizeof(Shared<S>) <= 227 * 1024, "the buffers must fit in shared memory");
-  return {S::kWidth, S::kRows,          S::kKeys,    S::kScores, S::kListed,       S::kThinning,
-          speed,     attention<Out, S>, S::kThreads, 1,          sizeof(Shared<S>)};
+  return {S::kWidth,    S::kValueWidth, S::kRows,          S::kKeys,    S::kScores, S::kListed,
+          S::kThinning, speed,          attention<Out, S>, S::kThreads, 1,          sizeof(Shared<S>)};
 }
 
 // As many warpgroups as the registers allow; and two, for short sequences and for the blocks of a block mask.

@@ -62,6 +62,15 @@ LATENT = [
     _latent(8, 16, 1, 32768),
     _latent(1, 128, 1, 65536),
 ]
+EXPANDED = [  # a latent model's prefill, on keys and values that it has projected for each head
+    _model(batch, heads, n, 192, causal, values=128)
+    for batch, heads, n, causal in (
+        (1, 128, 4096, True),
+        (16, 16, 1024, True),
+        (1, 16, 16384, True),
+        (4, 16, 4096, False),
+    )
+]
 TOP_K = [
     replace(_latent(*sizes), causal=False, indices=2048)
     for sizes in ((1, 128, 2048, 8192), (1, 128, 2048, 65536), (1, 64, 2048, 8192), (128, 128, 1, 16384))

@@ -30,6 +30,7 @@ class Shape:
     dense: Literal["padded causal", "key padding", "bias", "learned bias"] | None = None  # a mask or a bias
     codes: str | None = None  # the 8-bit format of K and V
     scaled_per: str = "token"  # or "head", or "group" for every 32 values
+    values: int = 0  # the width of V, if that is not `d`
     latent: int = 0  # the width of `qv` and of V, which lies in one cache with K
     indices: int | None = None  # the keys that each query picks
     documents: int | None = None  # causal ones of unequal lengths in each sequence, stated as `key_ranges`
@@ -41,7 +42,7 @@ class Shape:
 
     @property
     def dv(self) -> int:
-        return self.latent or self.d
+        return self.latent or self.values or self.d
 
     @property
     def document_lengths(self) -> list[int]:
@@ -91,6 +92,7 @@ class Shape:
             f"page={self.page}": self.page,
             f"{self.dense}": self.dense,
             f"{self.codes} per {self.scaled_per}": self.codes,
+            f"Dv={self.values}": self.values,
             f"latent={self.latent}": self.latent,
             f"indices={self.indices}": self.indices,
             f"documents={self.documents}": self.documents,

@@ -108,6 +108,8 @@ SUITES = {
         Suite("cuda-fp8", "cuda", "forward", ("FA-3",), 1.0, lambda _: _fp8_grid()),
         Suite("cuda-8bit", "cuda", "decode", (PLAIN,), 1.8, lambda _: _gpu_8_bit()),
         Suite("cuda-latent", "cuda", "decode", ("FA-3", "FA-3, whole"), 1.05, lambda _: models.LATENT),
+        Suite("cuda-expanded", "cuda", "forward", ("cuDNN", "FA-3"), 1.0, lambda _: models.EXPANDED),
+        Suite("cuda-expanded-backward", "cuda", "backward", ("cuDNN",), 1.0, lambda _: models.EXPANDED),
         Suite("cuda-top-k", "cuda", "forward", ("PyTorch, by hand",), 1.0, lambda _: models.TOP_K),
         Suite("cuda-wide", "cuda", "forward", ("efficient",), 3.0, lambda _: models.WIDE),
         Suite("cuda-wide-backward", "cuda", "backward", ("efficient",), 4.0, lambda _: models.WIDE),

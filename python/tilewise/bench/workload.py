@@ -41,7 +41,7 @@ class Workload:
         if shape.latent:
             self.v, self.k = self._normal(kv_heads, shape.n, shape.dv + shape.d).split([shape.dv, shape.d], -1)
         else:
-            self.k, self.v = self._normal(kv_heads, shape.n, shape.d), self._normal(kv_heads, shape.n, shape.d)
+            self.k, self.v = self._normal(kv_heads, shape.n, shape.d), self._normal(kv_heads, shape.n, shape.dv)
         self.dout = self._normal(shape.heads, shape.nq, shape.dv) if backward else None
         self.options = self._options()
 

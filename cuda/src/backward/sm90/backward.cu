@@ -140,7 +140,7 @@ Order order_for(const Problem& p, const Device& device) {
   const int64_t sequences = p.cu_seqlens_q ? 1 : p.batch;
   const int64_t heads = Own::heads(p) * sequences, tiles_per_head = Own::slots(p) / sequences;
   const int64_t streamed_rows = std::max<int64_t>(S::kKeysOwn ? p.nq * p.group : p.nk, 1);
-  const int64_t streamed_bytes = streamed_rows * S::kColumns * (S::kFused ? 8 : 4);
+  const int64_t streamed_bytes = streamed_rows * (S::kColumns + S::kSecondColumns) * (S::kFused ? 4 : 2);
   const int64_t per_round = clamp<int64_t>(kRoundBytes / streamed_bytes, 1, heads);
   // The heaviest tile has twice the mean, so two tiles for each block can balance it.
   const auto heads_for = [&](int64_t tiles) { return ceil_div(tiles * device.multiprocessors, tiles_per_head); };
@@ -199,6 +199,15 @@ void run_fused(const Problem& p, const Workspace& workspace, cudaStream_t stream
   run_fused<T, 128, kThinning>(p, workspace, stream);
 }
 
+// These kernels serve calls with ranges and without.
+template <class T, int kWidth, int kValueWidth = kWidth>
+void run_split(const Problem& p, const Workspace& workspace, cudaStream_t stream) {
+  for_each_split_pass<kWidth>([&](auto wanted) {
+    using S = Shape<T, kWidth, decltype(wanted)::value, false, Thinning::kRanges, kValueWidth>;
+    run_tiles<S>(p, workspace, wanted, stream);
+  });
+}
+
 template <class T>
 void run_kernels(const Problem& p, const Workspace& workspace, cudaStream_t stream) {
   if (is_fused(p)) {
@@ -206,13 +215,8 @@ void run_kernels(const Problem& p, const Workspace& workspace, cudaStream_t stre
     if (p.range_count) return run_fused<T, Thinning::kRanges>(p, workspace, stream);
     return run_fused<T, Thinning::kNone>(p, workspace, stream);
   }
-  // These kernels serve calls with ranges and without.
-  with_width(p, [&](auto width) {
-    constexpr int kWidth = decltype(width)::value;
-    for_each_split_pass<kWidth>([&](auto wanted) {
-      run_tiles<Shape<T, kWidth, decltype(wanted)::value, false, Thinning::kRanges>>(p, workspace, wanted, stream);
-    });
-  });
+  if (128 < p.d && p.d <= 192 && p.dv <= 128) return run_split<T, 192, 128>(p, workspace, stream);  // latent models
+  with_width(p, [&](auto width) { run_split<T, decltype(width)::value>(p, workspace, stream); });
 }
 
 }  // namespace

@@ -26,7 +26,9 @@ class Consumer {
       shared_.own_ring.wait(own);
       if (uniform(shared_.work.stored_rows) == 0) break;
       TILEWISE_UNROLL
-      for (int i = 0; i < S::kColumns / 2; ++i) first_gradient_[i] = second_gradient_[i] = 0;
+      for (float& x : first_gradient_) x = 0;
+      TILEWISE_UNROLL
+      for (float& x : second_gradient_) x = 0;
       if (uniform(shared_.work.has_steps)) sweep();
       const Work work = shared_.work;
       shared_.own_ring.release(own);
@@ -52,7 +54,7 @@ class Consumer {
   Cursor<S::kFirstStages> first_;
   Cursor<S::kSecondStages> second_;
   Cursor<1> staged_;
-  float first_gradient_[S::kColumns / 2], second_gradient_[S::kColumns / 2];
+  float first_gradient_[S::kColumns / 2], second_gradient_[S::kSecondColumns / 2];
   float own_lse_[2], own_minus_delta_[2];  // when the own rows are queries
   bool own_coarse_;
   VisibleBits visible_;  // at the edge of a range
@@ -65,8 +67,8 @@ class Consumer {
     return __any_sync(kWholeWarp, step().duties[group()] & duties);
   }
 
-  TILEWISE_DEVICE Operand<Sum::kOverColumns, kOwn> own_rows(int operand) const {
-    return Operand<Sum::kOverColumns, kOwn>(shared_address(&shared_.own[operand]) + group() * 64 * kPanelRowBytes);
+  TILEWISE_DEVICE Operand<Sum::kOverColumns, kOwn> own_rows(const void* tile) const {
+    return Operand<Sum::kOverColumns, kOwn>(shared_address(tile) + group() * 64 * kPanelRowBytes);
   }
   template <Sum kSum>
   TILEWISE_DEVICE Operand<kSum, S::kStream> stream_first() const {
@@ -126,12 +128,12 @@ class Consumer {
   TILEWISE_DEVICE void recompute(uint32_t (&weights)[kSize / 2], uint32_t (&ds)[kSize / 2]) {
     float s[kSize], dp[kSize];
     mma_fence();
-    multiply<T, S::kColumns>(s, own_rows(0), stream_first<Sum::kOverColumns>(), false);
+    multiply<T, S::kColumns>(s, own_rows(&shared_.own_first), stream_first<Sum::kOverColumns>(), false);
     mma_commit();
     if constexpr (S::kFirst) {
       shared_.second_ring.wait(second_);
       mma_fence();
-      multiply<T, S::kColumns>(dp, own_rows(1), stream_second<Sum::kOverColumns>(), false);
+      multiply<T, S::kSecondColumns>(dp, own_rows(&shared_.own_second), stream_second<Sum::kOverColumns>(), false);
       mma_commit();
     }
     const bool at_edge = has_any(kAtEdge | kAtRangeEdge);
@@ -298,7 +300,7 @@ class Consumer {
     const int late = (first_.count + 1) % 2;
     shared_.ds_written.wait(late);
     const Operand<Sum::kOverRows, kOwn> ds(shared_address(shared_.ds.item[late].panel[S::kPanels == 1 ? group() : 0]));
-    const Operand<Sum::kOverRows, kOwn> keys(shared_address(shared_.own[0].panel[S::kPanels == 1 ? 0 : group()]));
+    const Operand<Sum::kOverRows, kOwn> keys(shared_address(shared_.own_first.panel[S::kPanels == 1 ? 0 : group()]));
     mma_fence();
     multiply<T, kOwn>(dq, ds, keys, false);
     mma_commit();
@@ -336,7 +338,8 @@ class Consumer {
     });
   }
 
-  TILEWISE_DEVICE void store(const float (&gradient)[S::kColumns / 2], float factor, const Work& work, const View& to,
+  template <int N>
+  TILEWISE_DEVICE void store(const float (&gradient)[N], float factor, const Work& work, const View& to,
                              int columns) const {
     const int row = 16 * warp_;
     const auto destination = [&](auto element) {

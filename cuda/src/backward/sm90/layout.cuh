@@ -22,11 +22,14 @@ constexpr int kOwn = 64 * kConsumers;
 constexpr int kShareFloats = 16 * 64;
 
 // With extras, the fused kernel takes `mask` and `bias`, and can write dq itself. The plain one is a little faster.
-template <class Element, int kWidth, Gradients kWanted, bool kWithExtras = false, Thinning kThinning = Thinning::kNone>
+// kWidth is that of Q and K, and kSecondWidth that of dout and V.
+template <class Element, int kWidth, Gradients kWanted, bool kWithExtras = false, Thinning kThinning = Thinning::kNone,
+          int kSecondWidth = kWidth>
 struct Shape : Roles<kWanted> {
   using T = Element;
   using Roles<kWanted>::kKeysOwn, Roles<kWanted>::kFirst;
   static constexpr int kColumns = kWidth, kPanels = ceil_div(kWidth, kPanelColumns);
+  static constexpr int kSecondColumns = kSecondWidth, kSecondPanels = ceil_div(kSecondWidth, kPanelColumns);
   static constexpr bool kFused = kWanted == kDqDkDv, kExtras = kWithExtras;
   static constexpr bool kTakesRanges = kThinning >= Thinning::kRanges, kDrops = kThinning == Thinning::kDropout;
   // As many streamed rows as the registers have room for, and as many stages as shared memory has.
@@ -114,8 +117,10 @@ struct Maybe<T, 0> {};
 
 template <class S>
 struct Shared {
-  Panels<kOwn, S::kPanels> own[S::kFirst ? 2 : 1];
-  Panels<S::kStream, S::kPanels> first[S::kFirstStages], second[S::kSecondStages];
+  Panels<kOwn, S::kPanels> own_first;
+  Maybe<Panels<kOwn, S::kSecondPanels>, S::kFirst ? 1 : 0> own_second;
+  Panels<S::kStream, S::kPanels> first[S::kFirstStages];
+  Panels<S::kStream, S::kSecondPanels> second[S::kSecondStages];
   Maybe<Panels<kOwn, S::kStream / kPanelColumns>, S::kFused ? 2 : 0> ds;
   Maybe<float4[kShareFloats / 4], S::kFused ? kConsumerWarps : 0> dq;
   Maybe<Panels<S::kStream, 1>, S::kExtras ? kConsumers : 0>

@@ -132,7 +132,7 @@ class Producer {
     in_one_lane([&] {
       for (Corner at = own_corner(walk); at.column < S::kColumns; at.column += kPanelColumns) {
         tma_prefetch(a_.own.first, at);
-        if (S::kFirst) tma_prefetch(a_.own.second, at);
+        if (S::kFirst && at.column < S::kSecondColumns) tma_prefetch(a_.own.second, at);
       }
     });
   }
@@ -143,8 +143,8 @@ class Producer {
     const Corner at = own_corner(walk);
     if (has_steps) {
       // The rows past the end are only ever hidden, except for K in dQ = dS K.
-      load(shared_.own[0], a_.own.first, at, S::kFused ? walk.own_rows() : kOwn, S::kKeysOwn, full);
-      if constexpr (S::kFirst) load(shared_.own[1], a_.own.second, at, kOwn, S::kKeysOwn, full);
+      load(shared_.own_first, a_.own.first, at, S::kFused ? walk.own_rows() : kOwn, S::kKeysOwn, full);
+      if constexpr (S::kFirst) load(shared_.own_second.item[0], a_.own.second, at, kOwn, S::kKeysOwn, full);
     }
     in_one_lane([&] {
       shared_.work = {walk.band,
@@ -236,15 +236,15 @@ class Producer {
 
   // Makes `full` wait for a tile in which all but the first `rows` rows are zero. The copy engine zeroes what is past
   // the end of the tensor. What is only past the end of the sequence may be NaN, which a weight of 0 would not hide.
-  template <int kRows>
-  TILEWISE_DEVICE void load(Panels<kRows, S::kPanels>& tile, const CUtensorMap& map, Corner at, int rows, bool of_keys,
+  template <int kRows, int kPanels>
+  TILEWISE_DEVICE void load(Panels<kRows, kPanels>& tile, const CUtensorMap& map, Corner at, int rows, bool of_keys,
                             Barrier& full) {
     const bool has_tail = uniform(rows < kRows && at.row + rows < static_cast<int>(of_keys ? p_.nk : p_.nq));
     Barrier& landed = has_tail ? shared_.tail_landed : full;
     in_one_lane([&] {
       landed.expect(sizeof tile);
       TILEWISE_UNROLL
-      for (int i = 0; i < S::kPanels; ++i) {
+      for (int i = 0; i < kPanels; ++i) {
         tma_load(shared_address(tile.panel[i]), map, {i * kPanelColumns, at.row, at.head, at.batch}, landed);
       }
       if (has_tail) landed.arrive();
