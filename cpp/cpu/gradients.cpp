@@ -3,6 +3,7 @@
 #include <initializer_list>
 
 #include "cpu/elements.h"
+#include "cpu/machine.h"
 
 namespace tilewise::cpu {
 
@@ -17,6 +18,7 @@ float row_delta(const Problem& p, int64_t b, int64_t head, int64_t row) {
 void sinks_gradient(const Problem& p, const Normalisers& normalisers, int workers, Team& team) {
   if (!p.dsinks) return;
   team.for_each(p.q_heads, workers, [&](int64_t head, const Worker& worker) {
+    const FloatMode mode(FloatMode::standard());  // subnormal terms add up
     const float sink = *p.sinks.at<float>(0, head);
     double sum = 0;
     for (int64_t b = 0; b < p.batch && sink != -kInfinity; ++b) {

@@ -30,9 +30,10 @@ void merge_block(const float* scores, const float* values, int64_t n, int64_t dv
   }
 }
 
-float add_sink(float sink, float& m, float& total) {
-  const float m_new = maximum(m, sink), rescale = std::exp(m - m_new);
-  total = total * rescale + std::exp(sink - m_new);
+double add_sink(float sink, float& m, float& total) {
+  const float m_new = maximum(m, sink);
+  const double rescale = std::exp(double{m} - m_new);
+  total = static_cast<float>(total * rescale + std::exp(sink - m_new));
   m = m_new;
   return rescale;
 }

@@ -6,6 +6,7 @@
 #include "cpu/dropout.h"
 #include "cpu/elements.h"
 #include "cpu/gradients.h"
+#include "cpu/machine.h"
 #include "cpu/merge.h"
 #include "cpu/normalisers.h"
 #include "cpu/paths.h"
@@ -39,6 +40,15 @@ void add_multiple(float factor, const Floats& x, Floats& sum) {
 }
 
 Range tile_from(int64_t begin, int64_t end) { return {begin, std::min(begin + kTile, end)}; }
+
+// As Team::for_each, but subnormal products are kept, because many of them make a normal sum.
+template <class Body>
+void run_tasks(Team& team, int64_t tasks, int workers, const Body& body) {
+  team.for_each(tasks, workers, [&](int64_t task, const Worker& worker) {
+    const FloatMode mode(FloatMode::standard());
+    body(task, worker);
+  });
+}
 
 struct Key {
   int64_t j;
@@ -136,8 +146,8 @@ void attend(const Head& head, Range rows, const Worker& worker) {
   });
 
   for (const State& row : states) {
-    const float factor = finish_row(p, head.b, head.h, head.s.q_begin + row.query.i, row.m, row.total);
-    write(row.acc, factor, head.query_line(p.out, kUnscaled, row.query.i));
+    const double factor = finish_row(p, head.b, head.h, head.s.q_begin + row.query.i, row.m, row.total);
+    write(row.acc, static_cast<float>(factor), head.query_line(p.out, kUnscaled, row.query.i));
   }
 }
 
@@ -219,7 +229,7 @@ void key_gradients(const Head& first_of_group, Range slots, const Normalisers& n
 void bias_gradient(const Problem& p, const Normalisers& normalisers, int workers, Team& team) {
   const BiasAxis batches(p, 0, 1), heads(p, 1, 1), queries(p, 2, kTile), keys(p, 3, kTile);
   const int64_t tasks = batches.parts() * heads.parts() * queries.parts() * keys.parts();
-  team.for_each(tasks, workers, [&](int64_t task, const Worker& worker) {
+  run_tasks(team, tasks, workers, [&](int64_t task, const Worker& worker) {
     const Range js = keys.take(task), is = queries.take(task), hs = heads.take(task), bs = batches.take(task);
     double sums[kTile][kTile] = {};
     for (int64_t b = bs.begin; b < bs.end; ++b) {
@@ -252,25 +262,25 @@ void for_each_query_tile(const Problem& p, int64_t task, const Worker& worker, c
 }
 
 void forward(const Problem& p, int workers, Team& team, char*) {
-  team.for_each(p.batch * p.q_heads, workers,
-                [&](int64_t task, const Worker& worker) { for_each_query_tile(p, task, worker, attend); });
+  run_tasks(team, p.batch * p.q_heads, workers,
+            [&](int64_t task, const Worker& worker) { for_each_query_tile(p, task, worker, attend); });
 }
 
 void forward_part(const Problem& p, int workers, int part, Team& team, char*) {
-  team.for_each(ceil_div(p.batch * p.q_heads - part, workers), 1, [&](int64_t round, const Worker& worker) {
+  run_tasks(team, ceil_div(p.batch * p.q_heads - part, workers), 1, [&](int64_t round, const Worker& worker) {
     for_each_query_tile(p, round * workers + part, worker, attend);
   });
 }
 
 void backward(const Problem& p, int workers, Team& team, char* scratch) {
   const Normalisers normalisers(p, reinterpret_cast<Normalisers::Slot*>(scratch));
-  team.for_each(p.batch * p.q_heads, workers, [&](int64_t task, const Worker& worker) {
+  run_tasks(team, p.batch * p.q_heads, workers, [&](int64_t task, const Worker& worker) {
     for_each_query_tile(p, task, worker, [&](const Head& head, Range rows, const Worker&) {
       settle_coarse_rows(head, rows, normalisers, worker);
       query_gradients(head, rows, normalisers, worker);
     });
   });
-  team.for_each(p.batch * p.kv_heads, workers, [&](int64_t task, const Worker& worker) {
+  run_tasks(team, p.batch * p.kv_heads, workers, [&](int64_t task, const Worker& worker) {
     const Head head{p, task / p.kv_heads, task % p.kv_heads * p.group};
     const int64_t slots = head.s.k_rows;
     for (int64_t j = 0; j < slots; j += kTile) key_gradients(head, tile_from(j, slots), normalisers, worker);

@@ -29,14 +29,20 @@ class Backward {
   void run(Team& team) const {
     const Range groups{0, p_.batch * p_.kv_heads};
     if (normalisers_.any_coarse()) settle_coarse_rows(groups.end, team);
-    for (int64_t wave = 0; wave * wave_ < groups.end; ++wave) run_wave(part_of(groups, wave, wave_), team);
-    team.for_each(p_.dbias ? bias_gradient_.tasks() : 0, scratch_.workers(), [&](int64_t task, const Worker& worker) {
-      bias_gradient_.run(task, normalisers_, scratch_.of(worker.index), worker);
-    });
+    if (!run_with(GradientGain(kGain), groups, team)) run_with(GradientGain(1), groups, team);
     sinks_gradient(p_, normalisers_, scratch_.workers(), team);
   }
 
  private:
+  // Returns whether all stayed finite.
+  bool run_with(const GradientGain& gain, Range groups, Team& team) const {
+    for (int64_t wave = 0; wave * wave_ < groups.end; ++wave) run_wave(part_of(groups, wave, wave_), gain, team);
+    team.for_each(p_.dbias ? bias_gradient_.tasks() : 0, scratch_.workers(), [&](int64_t task, const Worker& worker) {
+      bias_gradient_.run(task, normalisers_, gain, scratch_.of(worker.index), worker);
+    });
+    return !gain.overflowed();
+  }
+
   // At least one for each worker, so that they seldom wait for each other.
   int64_t groups_per_wave(int workers) const {
     constexpr int64_t kFloatsPerWorker = 1 << 17;
@@ -60,7 +66,7 @@ class Backward {
     });
   }
 
-  void run_wave(Range groups, Team& team) const {
+  void run_wave(Range groups, const GradientGain& gain, Team& team) const {
     const int64_t width = size(groups);
     const auto group_of = [&](int64_t task) {
       const int64_t index = groups.begin + task % width;
@@ -68,15 +74,15 @@ class Backward {
     };
     Progress::reset(progress_, width * blocks_);
     team.for_each(width * blocks_, scratch_.workers(), [&](int64_t task, const Worker& worker) {
-      add_block(group_of(task), task / width, sums_of(task % width), worker);
+      add_block(group_of(task), task / width, gain, sums_of(task % width), worker);
     });
     const int64_t parts = ceil_div(scratch_.workers(), width);
     team.for_each(width * parts, scratch_.workers(), [&](int64_t task, const Worker&) {
       const Group group = group_of(task);
       const Range keys = part_of({0, group.s.k_rows}, task / width, ceil_div(group.s.k_rows, parts));
       const KeySums sums = sums_of(task % width);
-      write(group, keys, sums.dk, p_.d, p_.scale, p_.k_scale, p_.dk);
-      write(group, keys, sums.dv, p_.dv, 1, p_.v_scale, p_.dv_out);
+      write(group, keys, sums.dk, p_.d, p_.scale, p_.k_scale, gain, p_.dk);
+      write(group, keys, sums.dv, p_.dv, 1, p_.v_scale, gain, p_.dv_out);
     });
   }
 
@@ -85,26 +91,28 @@ class Backward {
     return {{start, d_}, {start + floats_per_group_ / (d_ + dv_) * d_, dv_}, progress_ + slot * blocks_};
   }
 
-  void add_block(const Group& group, int64_t block, const KeySums& sums, const Worker& worker) const {
+  void add_block(const Group& group, int64_t block, const GradientGain& gain, const KeySums& sums,
+                 const Worker& worker) const {
     if (block == 0) {
       clear(sums.dk, round_up(group.s.keys, Arithmetic::kGrain), d_);
       clear(sums.dv, round_up(group.s.keys, Arithmetic::kGrain), dv_);
     }
     if (block >= tiling_.blocks(group.rows())) return;
     Arena arena = scratch_.of(worker.index);
-    BackwardBlock<Arithmetic>(group, tiling_, arena).run(block, normalisers_, sums, worker);
+    BackwardBlock<Arithmetic>(group, tiling_, arena).run(block, normalisers_, gain, sums, worker);
   }
 
   // The gradient is that of the stored elements, so it takes on their scales.
   static void write(const Group& group, Range keys, Matrix sums, int width, float factor, const Scale& scale,
-                    const View& gradient) {
+                    const GradientGain& gain, const View& gradient) {
     static constexpr float kZeros[kMaxHeadDim] = {};
     if (scale) {
       group.for_each_key(scale, overlap(keys, {0, group.s.keys}),
                          [&](int n, Line scales) { scale_floats(sums[keys.begin + n], width, scales, scale.span); });
     }
     group.for_each_key(gradient, keys, [&](int n, Line to) {
-      write_floats(keys.begin + n < group.s.keys ? sums[keys.begin + n] : kZeros, width, factor, to);
+      keys.begin + n < group.s.keys ? gain.write(sums[keys.begin + n], width, factor, to)
+                                    : write_floats(kZeros, width, factor, to);
     });
   }
 

@@ -30,12 +30,13 @@ class BackwardBlock {
     }
   }
 
-  void run(int64_t block, const Normalisers& normalisers, const KeySums& sums, const Worker& worker) {
+  void run(int64_t block, const Normalisers& normalisers, const GradientGain& gain, const KeySums& sums,
+           const Worker& worker) {
     const Range panels = tiling_.block(group_.rows(), block);
     const int count = static_cast<int>(size(panels));
     Tiles tiles(tiling_.tile_keys, {0, group_.s.keys});
     for (int i = 0; i < count; ++i) {
-      start(states_[i], panels.begin + i, normalisers);
+      start(states_[i], panels.begin + i, normalisers, gain.gain);
       tiles.add(states_[i].panel);
     }
 
@@ -56,7 +57,7 @@ class BackwardBlock {
     }
     await(band.end);
     sums.progress[block].publish(round_up(band.end, tiling_.tile_keys));
-    for (int i = 0; i < count; ++i) finish(states_[i]);
+    for (int i = 0; i < count; ++i) finish(states_[i], gain);
   }
 
  private:
@@ -66,9 +67,9 @@ class BackwardBlock {
     Matrix q_right, dout_right, dq;
   };
 
-  void start(State& state, int64_t index, const Normalisers& normalisers) const {
+  void start(State& state, int64_t index, const Normalisers& normalisers, float gain) const {
     group_.fill_panel(index, tiling_.panel_rows, state.panel);
-    state.read(group_, normalisers);
+    state.read(group_, normalisers, gain);
     state.q_right = state.q.right();
     state.dout_right = state.dout.right();
     clear(state.dq, round_up(p_.d, kLanes), state.q.padded());
@@ -124,12 +125,12 @@ class BackwardBlock {
     });
   }
 
-  void finish(const State& state) const {
+  void finish(const State& state, const GradientGain& gain) const {
     for (int row = 0; row < state.panel.rows; ++row) {
       if (row % kLanes == 0) transpose(state.dq.from(0, row), p_.d, kLanes, finished_);
       float* dq = finished_[row % kLanes];
       if (p_.q_scale) scale_floats(dq, p_.d, group_.query_scales(p_.q_scale, state.panel, row), p_.q_scale.span);
-      write_floats(dq, p_.d, p_.scale, group_.query_line(p_.dq, state.panel, row));
+      gain.write(dq, p_.d, p_.scale, group_.query_line(p_.dq, state.panel, row));
     }
   }
 

@@ -22,7 +22,8 @@ class BiasGradient {
     return arena.used();
   }
 
-  void run(int64_t task, const Normalisers& normalisers, Arena arena, const Worker& worker) const {
+  void run(int64_t task, const Normalisers& normalisers, const GradientGain& gain, Arena arena,
+           const Worker& worker) const {
     const Range keys = keys_.take(task), queries = queries_.take(task);
     const Range heads = heads_.take(task), batches = batches_.take(task);
     const Matrix sums = sums_in(arena);
@@ -30,10 +31,10 @@ class BiasGradient {
     for (int64_t b = batches.begin; b < batches.end; ++b) {
       for (int64_t head = heads.begin; head < heads.end; ++head) {
         Arena rest = arena;
-        Head({p_, b, head / p_.group}, rest).add(head, queries, keys, normalisers, sums, worker);
+        Head({p_, b, head / p_.group}, rest).add(head, queries, keys, normalisers, gain.gain, sums, worker);
       }
     }
-    write(sums, batches.begin, heads.begin, queries, keys);
+    write(sums, batches.begin, heads.begin, queries, keys, gain);
   }
 
  private:
@@ -48,12 +49,12 @@ class BiasGradient {
     }
 
     // Adds dS to sums[key][lane]. Ranges that are longer than that matrix wrap around it.
-    void add(int64_t head, Range queries, Range keys, const Normalisers& normalisers, Matrix sums,
+    void add(int64_t head, Range queries, Range keys, const Normalisers& normalisers, float gain, Matrix sums,
              const Worker& worker) {
       keys = overlap(keys, {0, group_.s.keys});
       for (int64_t i = queries.begin; i < queries.end; i += kPanelRows) {
         group_.fill_panel({head, head + 1}, overlap(queries, {i, i + kPanelRows}), 0, rows_.panel);
-        rows_.read(group_, normalisers);
+        rows_.read(group_, normalisers, gain);
         for (int64_t j = keys.begin; j < keys.end; j += kTileKeys) {
           worker.checkpoint();
           [[maybe_unused]] const typename Arithmetic::Scope scope{};
@@ -77,7 +78,7 @@ class BiasGradient {
     BackwardPanel<Arithmetic> rows_;
   };
 
-  void write(Matrix sums, int64_t b, int64_t head, Range queries, Range keys) const {
+  void write(Matrix sums, int64_t b, int64_t head, Range queries, Range keys, const GradientGain& gain) const {
     for (int key = 1; key < kTaskKeys && keys_.summed; ++key) {
       for (int lane = 0; lane < kPanelRows; ++lane) sums[0][lane] += sums[key][lane];
     }
@@ -87,7 +88,7 @@ class BiasGradient {
     }
     for (int row = 0; row < (queries_.summed ? 1 : size(queries)); ++row) {
       const Line dbias = line(p_.dbias, b, head, queries.begin + row, keys.begin);
-      for (int key = 0; key < columns; ++key) dbias.set(key, sums[key][row]);
+      for (int key = 0; key < columns; ++key) dbias.set(key, gain.removed_from(sums[key][row]));
     }
   }
 

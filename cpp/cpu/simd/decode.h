@@ -33,6 +33,7 @@ class Decode {
         tile_keys_(tile_keys(p_)),
         scoring_(group),
         softmax_(scoring_.unit()),
+        gain_(is_coded(p_.v) && p_.v_scale ? kGainBeforeScales : kGain),
         paired_k_(pairs(p_.k, p_.k_scale, p_.d)),
         paired_v_(is_coded(p_.v) && pairs(p_.v, p_.v_scale, p_.dv)),
         scores_(arena.matrix(kMaxRows, tile_keys_)),
@@ -77,6 +78,8 @@ class Decode {
 
  private:
   static constexpr int kMaxHeads = 8;
+  // A weight that takes in its scale has less room: that of FP8 may be 2^9 times its values, and has kFloat8Unit too.
+  static constexpr float kGainBeforeScales = kGain / (512 * kFloat8Unit);
   using Codes = typename Arithmetic::Codes;
   static constexpr bool kPairsCodes = !std::is_void_v<Codes>;
 
@@ -131,6 +134,8 @@ class Decode {
   void finish(const State& state, const Results& results) const {
     for (int row = 0; row < state.panel.rows; ++row) {
       const float m = state.m[row][0] * scoring_.unit(), total = sum_of_lanes(state.total[row]);
+      float* acc = state.acc[row];
+      for (int c = 0; gain_ != kGain && c < p_.dv; c += kLanes) store(load(acc + c) * (kGain / gain_), acc + c);
       results.put(state.panel, 0, row, 1, &m, &total, state.acc.from(row));
     }
   }
@@ -279,13 +284,14 @@ class Decode {
       highest = max(highest, load(scores + j));
     }
     if (softmax_.lags(m, highest)) {
-      const Vec rescale = softmax_.catch_up(m, max_of_lanes(highest));
-      total *= rescale;
-      for (int c = 0; c < p_.dv; c += kLanes) store(load(acc + c) * rescale, acc + c);
+      const Softmax::Rescale rescale = softmax_.catch_up(m, max_of_lanes(highest));
+      total = rescale(total);
+      for (int c = 0; c < p_.dv; c += kLanes) store(rescale(load(acc + c)), acc + c);
     }
     const Vec shift = Softmax::shift(m);
     constexpr int kTogether = min(kChains, 64 / kLanes);
     const Softmax softmax = softmax_;
+    const Vec gain = splat(gain_);
     Vec sum = total;
     for (int j = keys; j % (kTogether * kLanes) != 0; j += kLanes) store(splat(-kInfinity), scores + j);
     for (int j = 0; j < keys; j += kTogether * kLanes) {
@@ -293,7 +299,8 @@ class Decode {
       TILEWISE_UNROLL for (int i = 0; i < kTogether; ++i) weights[i] =
           softmax.exponent(load(scores + j + i * kLanes), shift);
       exp2_each<false>(weights);
-      TILEWISE_UNROLL for (int i = 0; i < kTogether; ++i) sum += weights[i], store(weights[i], scores + j + i * kLanes);
+      TILEWISE_UNROLL for (int i = 0; i < kTogether; ++i) sum += weights[i],
+          store(weights[i] * gain, scores + j + i * kLanes);
     }
     total = sum;
   }
@@ -311,6 +318,7 @@ class Decode {
   const int heads_, tile_keys_;
   const Scoring scoring_;
   const Softmax softmax_;
+  const float gain_;
   const bool paired_k_, paired_v_;  // they are multiplied as bfloat16, two elements to a word
   const Matrix scores_, latent_, terms_, staged_, scales_;
   State states_[kMaxHeads];

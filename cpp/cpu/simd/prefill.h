@@ -57,8 +57,8 @@ class Prefill {
     Panel panel;
     Streams streams;
     Matrix q, qv, acc;
-    Vec m[kPanelRows / kLanes], total[kPanelRows / kLanes];
-    bool started;  // until then acc holds anything
+    Vec m[kPanelRows / kLanes], total[kPanelRows / kLanes];  // total has the gain, as acc does
+    bool started;                                            // until then acc holds anything
   };
 
   void start(State& state, int64_t index) {
@@ -113,10 +113,10 @@ class Prefill {
       Vec &m = state.m[lane / kLanes], &total = state.total[lane / kLanes];
       const Vec highest = column_max(scores.from(0, lane), keys);
       if (softmax.lags(m, highest)) {
-        const Vec rescale = softmax.catch_up(m, highest);
+        const Softmax::Rescale rescale = softmax.catch_up(m, highest);
         const Matrix acc = state.acc.from(0, lane);
-        total *= rescale;
-        for (int c = 0, n = state.started ? p_.dv : 0; c < n; ++c) store(load(acc[c]) * rescale, acc[c]);
+        total = rescale(total);
+        for (int c = 0, n = state.started ? p_.dv : 0; c < n; ++c) store(rescale(load(acc[c])), acc[c]);
       }
       const Vec shift = Softmax::shift(m);
       Vec sum{};
@@ -124,7 +124,7 @@ class Prefill {
         Vec weights[kChains];
         TILEWISE_UNROLL for (int i = 0; i < kChains; ++i) weights[i] =
             softmax.exponent(load(scores[j + i] + lane), shift);
-        exp2_each<Arithmetic::kPerWord == 2>(weights);
+        exp2_each<Arithmetic::kPerWord == 2, kGainBits>(weights);
         TILEWISE_UNROLL for (int i = 0; i < kChains; i += 2) {
           sum += weights[i] + weights[i + 1];
           for (int n = i; kDrops && n < i + 2; ++n) {
@@ -153,7 +153,8 @@ class Prefill {
   void finish(const State& state, int64_t index, const Results& results) const {
     for (int row = 0; row < state.panel.rows; row += kLanes) {
       const Vec m = state.m[row / kLanes] * tile_.scoring.unit();
-      results.put(state.panel, index, row, m, state.total[row / kLanes], state.acc.from(0, row), finished_);
+      results.put(state.panel, index, row, m, state.total[row / kLanes] * (1 / kGain), state.acc.from(0, row),
+                  finished_);
     }
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/normalisers.h"
+#include "cpu/simd/gain.h"
 #include "cpu/simd/tiles.h"
 
 namespace tilewise::cpu::TILEWISE_TARGET {
@@ -22,13 +23,14 @@ struct BackwardPanel {
     dout_turned = panel_matrix(Arithmetic::words(p.dv), arena);
   }
 
-  // Once `panel` is filled.
-  void read(const Group& group, const Normalisers& normalisers) {
+  // Once `panel` is filled. The gain goes into dout and delta, and from there into every gradient.
+  void read(const Group& group, const Normalisers& normalisers, float gain) {
     const Problem& p = group.p;
     streams.start(group, panel);
     q.read_queries(group, p.q, p.q_scale, panel);
     q.transpose_into(q_turned);
     dout.read_queries(group, p.dout, kUnscaled, panel);
+    dout.amplify(gain);
     dout.transpose_into(dout_turned);
     fill(shift, kPanelRows, 0);
     fill(offset, kPanelRows, kInfinity);  // which gives the spare lanes weights of 0
@@ -37,18 +39,18 @@ struct BackwardPanel {
       const Normaliser normaliser = normalisers.of(group.b, panel.head[row], group.s.q_begin + panel.query(row));
       shift[row] = normaliser.shift;
       offset[row] = normaliser.offset == -kInfinity ? kInfinity : normaliser.offset;
-      delta[row] = dot(group.query_line(p.dout, panel, row), group.query_line(p.out, panel, row), p.dv);
-      if (p.dlse) delta[row] -= group.query_line(p.dlse, panel, row).get();
+      delta[row] = dot(group.query_line(p.dout, panel, row), group.query_line(p.out, panel, row), p.dv, gain);
+      if (p.dlse) delta[row] -= gain * group.query_line(p.dlse, panel, row).get();
     }
   }
 
  private:
-  static float dot(Line a, Line b, int n) {
+  static float dot(Line a, Line b, int n, float gain) {
     float x[kMaxHeadDim], y[kMaxHeadDim];
     read_floats(a, n, x);
     read_floats(b, n, y);
     Vec sum{};
-    for (int c = 0; c < n; c += kLanes) sum = fma(load(x + c), load(y + c), sum);
+    for (int c = 0; c < n; c += kLanes) sum = fma(load(x + c) * gain, load(y + c), sum);
     return sum_of_lanes(sum);
   }
 };

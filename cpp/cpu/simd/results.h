@@ -1,7 +1,9 @@
 // Where the state of a finished row goes: into out and lse, or, if its keys were split, to wait for the other splits.
 #pragma once
 
+#include "cpu/machine.h"
 #include "cpu/merge.h"
+#include "cpu/simd/gain.h"
 #include "cpu/simd/tiling.h"
 
 namespace tilewise::cpu::TILEWISE_TARGET {
@@ -16,7 +18,7 @@ class Results {
   Results(const Group& group, int panel_rows, float* waiting, int64_t splits, int64_t split)
       : group_(group), dv_(group.p.dv), panel_rows_(panel_rows), waiting_(waiting), splits_(splits), split_(split) {}
 
-  // For `count` rows of panel number `index`, from row `first` on. It may overwrite acc.
+  // For `count` rows of panel number `index`, from row `first` on. Only acc has the gain, and it may be overwritten.
   void put(const Panel& panel, int64_t index, int first, int count, const float* m, const float* total,
            Matrix acc) const {
     for (int i = 0; i < count; ++i) {
@@ -51,7 +53,7 @@ class Results {
     for (int i = 0; p.lse && i < count; ++i) {
       finish_row(p, group_.b, panel.head[first + i], group_.s.q_begin + panel.query(first + i), m[i], total[i]);
     }
-    const Vec factor = 1 / total * p.dropout.gain;
+    const Vec factor = 1 / total * (p.dropout.gain / kGain);
     with_floats(p.out.dtype, [&](auto elements) {
       for (int done = 0, n = dv_; done < n; done += kLanes) {
         const int column = min(done, n - kLanes);  // the last square may overlap the one before it
@@ -65,6 +67,7 @@ class Results {
 
   // A split joins the others as one key would, with m for its score.
   void merge_splits(int64_t index) const {
+    const FloatMode mode(FloatMode::standard());  // a subnormal factor still counts, since weights may be over 1
     Panel panel;
     group_.fill_panel(index, panel_rows_, panel);
     for (int row = 0; row < panel.rows; ++row) {
@@ -89,7 +92,12 @@ class Results {
     with_floats(out.dtype, [&](auto elements) {
       for (int i = 0; i < count; ++i) {
         const int64_t head = panel.head[first + i], row = begin + panel.step[first + i];
-        write_floats(elements, acc[i], dv, finish_row(p, b, head, row, m[i], total[i]), line(out, b, head, row));
+        double factor = finish_row(p, b, head, row, m[i], total[i]) / kGain;
+        if (factor < 0x1p-126) {  // under a high sink it takes two steps
+          for (int c = 0; c < dv; ++c) acc[i][c] *= 0x1p-100f;
+          factor *= 0x1p100;
+        }
+        write_floats(elements, acc[i], dv, static_cast<float>(factor), line(out, b, head, row));
       }
     });
   }

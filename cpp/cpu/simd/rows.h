@@ -80,6 +80,16 @@ class Rows {
     pad(panel.rows, max(Arithmetic::kGrain, kLanes));
   }
 
+  // Multiplies the rows by a power of two.
+  void amplify(float gain) const {
+    for (int row = 0; row < padded_; ++row) {
+      for (float *word = rows_[row], *end = word + words_; word < end; word += kLanes) {
+        const Bits x = Bits(load(word));
+        store(kPaired ? Vec(Bits(Vec(x & 0xffff0000u) * gain) | Bits(Vec(x << 16) * gain) >> 16) : Vec(x) * gain, word);
+      }
+    }
+  }
+
   int padded() const { return padded_; }
 
   // For sums along the rows.

@@ -13,11 +13,19 @@ class Softmax {
 
   bool lags(Vec m, Vec highest) const { return any_greater(lead(m, highest), splat(kMaxLead)); }
 
-  // Raises the lanes of m that lag, and returns the factor that total and acc need for it.
-  Vec catch_up(Vec& m, Vec highest) const {
+  // One factor would underflow before the weights over 1 that it applies to.
+  struct Rescale {
+    Vec first, second;
+
+    Vec operator()(Vec x) const { return x * first * second; }
+  };
+
+  // Raises the lanes of m that lag, and returns what total and acc need for it.
+  Rescale catch_up(Vec& m, Vec highest) const {
     const Vec ahead = lead(m, highest);
     m = ahead > kMaxLead ? highest : m;
-    return ahead > kMaxLead ? exp2(-ahead) : splat(1);
+    const Vec rest = exp2((ahead > 64.0f ? splat(64) : Vec{}) - ahead);
+    return {ahead > 64.0f ? splat(0x1p-64f) : splat(1), ahead > kMaxLead ? rest : splat(1)};
   }
 
   // What to subtract from scores. Before a row has seen a key its m is -inf, and -inf - -inf would be NaN.
