@@ -28,7 +28,7 @@ constexpr int kChains = kRegisters / 4;
 constexpr float kExp2[] = {1, 0.693151295f, 0.240164444f, 0.0557999127f, 0.00901702978f, 0.0018671304f};
 constexpr float kExp2For16Bits[] = {1, 0.693044841f, 0.241280213f, 0.052242469f, 0.0134266876f};
 
-// Replaces each x, which must be below 128, by 2^(x + kShift). It gives 0 for -inf, and NaN for NaN.
+// Replaces each x by 2^(x + kShift), which must be below 2^128. It gives 0 for -inf, and NaN for NaN.
 template <bool kFor16Bits, int kShift = 0, int n>
 TILEWISE_INLINE void exp2_each(Vec (&x)[n]) {
   constexpr const float* kTerms = kFor16Bits ? kExp2For16Bits : kExp2;

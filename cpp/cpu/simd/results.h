@@ -93,7 +93,7 @@ class Results {
       for (int i = 0; i < count; ++i) {
         const int64_t head = panel.head[first + i], row = begin + panel.step[first + i];
         double factor = finish_row(p, b, head, row, m[i], total[i]) / kGain;
-        if (factor < 0x1p-126) {  // under a high sink it takes two steps
+        if (0 < factor && factor < 0x1p-126) {  // under a high sink it takes two steps
           for (int c = 0; c < dv; ++c) acc[i][c] *= 0x1p-100f;
           factor *= 0x1p100;
         }
