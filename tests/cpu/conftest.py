@@ -13,6 +13,12 @@ def restore_thread_count(monkeypatch):
     monkeypatch.setattr(_native, "_threads", _native._threads)
 
 
+@pytest.fixture(params=[name for name in tilewise.backends() if name.startswith("cpu:")])
+def path(request):
+    """Each path that can run here."""
+    return request.param
+
+
 @pytest.fixture(params=[name for name in tilewise.backends() if name.startswith("cpu:") and name != "cpu:plain"])
 def tuned(request):
     """Each SIMD path that can run here."""

@@ -11,11 +11,6 @@ LOWEST = np.finfo(np.float32).min
 NAMES = ("dq", "dk", "dv", "dbias", "dsinks")
 
 
-@pytest.fixture(params=[name for name in tilewise.backends() if name.startswith("cpu:")])
-def path(request):
-    return request.param
-
-
 def gradients(path, q, k, v, **options):
     out, lse = tilewise.attention(q, k, v, **options, return_lse=True, backend=path)
     dout = normal(9, *out.shape).astype(out.dtype)

@@ -2,22 +2,15 @@
 
 import numpy as np
 import pytest
-from support.inputs import normal
+from support.inputs import assert_within_budget, normal
 
 import tilewise
-from tilewise.reference.budget.expect import expect
-from tilewise.reference.budget.verdict import judge
 from tilewise.reference.contract.call import Call
 from tilewise.reference.contract.formats import ALL_DTYPES
 
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 each_loop = pytest.mark.parametrize("nq", [1, 40], ids=["decode", "prefill"])
 D = 64
-
-
-@pytest.fixture(params=[name for name in tilewise.backends() if name.startswith("cpu:")])
-def path(request):
-    return request.param
 
 
 def with_scores(scores, nq, dtype):
@@ -31,16 +24,16 @@ def positive(seed, n, size, dtype):
     return (size * (1 + abs(normal(seed, 1, 1, n, D)) / 4)).astype(ALL_DTYPES[dtype])
 
 
-def assert_within_budget(path, q, k, v, dout=None, **options):
+def check(path, q, k, v, dout=None, **options):
     options = {"scale": 1.0, **options}
     out, lse = tilewise.attention(q, k, v, **options, return_lse=True, backend=path)
     results = {"out": out, "lse": lse}
     if dout is not None:
         results |= tilewise.attention_backward(dout, q, k, v, out, lse, **options, backend=path)._asdict()
-    for name, expected in expect(Call(q, k, v, options, dout=dout)).items():
+    results = {name: x for name, x in results.items() if x is not None}
+    for name, expected in assert_within_budget(Call(q, k, v, options, dout=dout), **results).items():
+        assert name in results
         assert np.isfinite(expected.budget).all(), f"{name} is outside the contract"
-        verdict = judge(results[name], expected)
-        assert verdict.passes(), (name, verdict)
 
 
 @each_dtype
@@ -50,7 +43,7 @@ def test_faint_keys_with_small_values(path, dtype, nq, dropout):
     q, k = with_scores([5.5] + [0] * 999, nq, dtype)
     v = positive(0, 1000, 1e-36, dtype)
     v[:, :, 0] = 0
-    assert_within_budget(path, q, k, v, **dropout)
+    check(path, q, k, v, **dropout)
 
 
 @each_dtype
@@ -64,7 +57,7 @@ def test_weights_over_1_outlive_a_factor_that_underflows(path, dtype, nq, nk, to
     if top == "key":
         scores[-1], v[:, :, -1] = 87.5, 0
     sinks = {"sinks": np.float32([87.5])} if top == "sink" else {}
-    assert_within_budget(path, *with_scores(scores, nq, dtype), v, **sinks)
+    check(path, *with_scores(scores, nq, dtype), v, **sinks)
 
 
 @each_dtype
@@ -74,7 +67,7 @@ def test_gradients_with_subnormal_terms(path, dtype, values, dout, nk):
     v = positive(0, nk, values, dtype)
     v[:, :, ::2] *= -1
     options = {"bias": np.zeros((1, 1, 1, nk), np.float32), "sinks": np.float32([0])}
-    assert_within_budget(path, q, k, v, positive(1, 512, dout, dtype), **options)
+    check(path, q, k, v, positive(1, 512, dout, dtype), **options)
 
 
 @each_dtype
@@ -82,7 +75,7 @@ def test_gradients_with_subnormal_terms(path, dtype, values, dout, nk):
 def test_huge_gradients(path, dtype, dout):
     q, k = with_scores(np.arange(24) % 2, 40, dtype)
     v = normal(0, 1, 1, 24, D, dtype=dtype)
-    assert_within_budget(path, q, k, v, positive(1, 40, dout, dtype), bias=np.zeros((1, 1, 1, 1), np.float32))
+    check(path, q, k, v, positive(1, 40, dout, dtype), bias=np.zeros((1, 1, 1, 1), np.float32))
 
 
 @each_dtype
@@ -98,4 +91,4 @@ def test_the_largest_values_of_the_contract_under_the_largest_weight(path, dtype
         k, scales = k.astype(v.dtype), np.ones((1, 1, 257, 1), np.float32)
         scales[:, :, -1] = 0.99 * 2.0**100 / least
         options = {"k_scale": np.ones_like(scales), "v_scale": scales}
-    assert_within_budget(path, q, k, v, **options)
+    check(path, q, k, v, **options)

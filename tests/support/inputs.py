@@ -61,3 +61,4 @@ def assert_within_budget(call, **results):
     expected = expect(call)
     for name, got in results.items():
         assert judge(got, expected[name]).passes(), name
+    return expected
