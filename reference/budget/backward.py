@@ -15,8 +15,9 @@ from ..gradients import RowGradients
 from . import likely
 from .dequantising import Lost, lost_in
 from .estimate import FACTOR_FIELDS, TRIAL_FIELDS, Fields
+from .flushing import flushed, may_flush
 from .forward import ForwardError
-from .precision import Profile, W
+from .precision import OVERFLOW, Profile, W
 
 
 class Inherited(NamedTuple):
@@ -90,6 +91,7 @@ class BackwardError:
         rows, dout, profile = golden.rows, golden.dout, forward.profile
         magnitudes = rows.dropped(abs(dout) @ abs(rows.v).mT) + (rowsum(abs(dout * rows.out)) + abs(golden.dlse))
         excess_error = ((dout.shape[-1] + 2) * W + forward.scaling) * magnitudes
+        excess_error = rows.xp.where(magnitudes > OVERFLOW, math.inf, excess_error)  # outside the contract
         self.lost_dout: Lost | None = None
         if profile.is_16_bit and inherited.stored.name != profile.name:
             self.lost_dout = lost_in(dout, None, profile)
@@ -99,6 +101,13 @@ class BackwardError:
             excess_error += rows.dropped(
                 rows.with_sink(products(abs(dout), forward.lost.v.bound[:, :, rows.keys], wide))
             )
+        self.flushed_dout = flushed(abs(dout)) if may_flush(abs(dout)) else None
+        if self.flushed_dout is not None:
+            excess_error += rows.dropped(self.flushed_dout @ abs(rows.v).mT) + rowsum(self.flushed_dout * abs(rows.out))
+        if forward.flushed_v is not None:
+            excess_error += rows.dropped(rows.with_sink(products(abs(dout), forward.flushed_v)))
+        if not isinstance(golden.dlse, float):
+            excess_error += flushed(abs(golden.dlse))
         self._excess_error = rows.xp.where(rows.seen, excess_error, 0.0)
 
         delta = forward.scores.probable
@@ -176,6 +185,13 @@ class BackwardError:
         worst = highest @ bound
         yield from (("worst", worst), ("float32", worst), ("squares", highest**2 @ (repeats * bound**2)))
         yield from ((field, exact @ wide(errors)) for field, errors in zip(FACTOR_FIELDS, lost.trials, strict=True))
+
+    def of_flush(self, terms: Terms, lost: Tensor | None, axis: int) -> Fields:
+        """The same when these magnitudes of the factor may be read as zero."""
+        if lost is not None:
+            highest = terms.highest[..., : self.golden.rows.width]
+            worst = (highest if axis == -1 else highest.mT) @ lost
+            yield from ((field, worst) for field in ("worst", "float32", "firm"))
 
     def along_rows(self, terms: Terms, repeats: Tensor | None, in_step: bool = False) -> Iterator[tuple[str, Tensor]]:
         """What each term adds to each field of a sum over rows. `repeats` counts each row's twins, if the sum is long.

@@ -10,7 +10,7 @@ from ..contract.arrays import Tensor, namespace
 from ..contract.scales import scaled
 from . import likely
 from .dequantising import scale_error
-from .precision import Profile, W, at_most
+from .precision import OVERFLOW, SMALLEST, Profile, W, at_most
 from .verdict import Expected
 
 Fields = Iterable[tuple[str, Tensor]]
@@ -39,12 +39,17 @@ class Estimate(dict[str, Tensor]):
         stored: Profile,
         arithmetic: Profile,
         scale: Tensor | None = None,
+        factor: float = 1.0,
     ) -> None:
         """Add the errors of summing `count` terms in float32, and of rounding the sum.
 
         It may be rounded twice, because a kernel may round before it scales, or before it sums a group of heads. A
-        `scale` turns the gradient of an exact input into that of its codes, and may be rounded too.
+        `scale` turns the gradient of an exact input into that of its codes, and may be rounded too. The terms include
+        `factor`, which a kernel may leave until it has summed them.
         """
+        self.free(self["mass"] > OVERFLOW * min(1.0, abs(factor)))
+        underflow = at_most(self["mass"], count * SMALLEST * max(1.0, abs(factor)))  # of the products
+        self.update({field: self[field] + underflow for field in ("worst", "float32", "firm") if field in self})
         if scale is not None:
             for field, x in self.items():
                 self[field] = scaled(
@@ -63,6 +68,16 @@ class Estimate(dict[str, Tensor]):
         self["variance"] = self["variance"] + (max(1.0, stored.u / arithmetic.u) * size) ** 2
         if "firm" in self:
             self["firm"] = self["firm"] + likely.summing(count, stretch, reach, mass) + rounding
+        self.free_overflows(stored)
+
+    def free(self, where: Tensor) -> None:
+        """Accept any answer there."""
+        self["worst"] = namespace(self["worst"]).where(where, np.inf, self["worst"])
+
+    def free_overflows(self, stored: Profile) -> None:
+        """A gradient that does not fit its dtype is outside the contract, and so is one that only just does."""
+        size = abs(self["want"])
+        self.free(size + at_most(self["worst"], size / 16) > stored.largest)
 
     def expected(self, profile: Profile) -> Expected:
         budget = self["worst"]

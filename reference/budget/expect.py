@@ -142,12 +142,11 @@ class _Backward:
             golden = RowGradients(self.problem, block.error.rows)
             error = BackwardError(golden, block.error, block.inherited)
             yield self._dq(error, forward, block)
-            sums["k"].add(
-                error, error.dproducts, golden.rows.q, forward.lost.q and forward.lost.q.at(span), repeats[:, :, span]
-            )
-            sums["v"].add(error, error.weights, golden.dout, error.lost_dout, repeats[:, :, span])
+            lost_q, twins = forward.lost.q and forward.lost.q.at(span), repeats[:, :, span]
+            sums["k"].add(error, error.dproducts, golden.rows.q, lost_q, block.error.scores.flushed_q, twins)
+            sums["v"].add(error, error.weights, golden.dout, error.lost_dout, error.flushed_dout, twins)
             for option in self.options.values():
-                option.add(error, repeats[:, :, span])
+                option.add(error, twins)
             unspecified = unspecified | xp.any(block.error.out_of_range | block.overflows, axis=(2, 3), keepdims=True)
 
         for option in self.options.values():
@@ -160,6 +159,7 @@ class _Backward:
             if heads.q_index[1].stop % group:
                 self.groups[name] = joined
             else:  # the keys past kv_lens must get exact zeros
+                joined.free_overflows(self.profiles[name])
                 rest = span.stop - span.start - heads.k.shape[2]
                 answer = Expected(*(padded(x, -2, 0, rest) for x in joined.expected(self.arithmetic)))
                 yield Part(
@@ -176,11 +176,12 @@ class _Backward:
             lost, repeats = forward.lost.k.at(rows.keys), forward.repeats[:, :, rows.keys]
             for field, x in error.of_factor(error.dproducts, lost, repeats, -1):
                 estimate[field] = estimate.get(field, 0.0) + x
-        scale = rows.heads.scale_of("q", rows.rows)
-        estimate.finish_sum(error.forward.count, stretches.size, reach, self.profiles["q"], self.arithmetic, scale)
+        for field, x in error.of_flush(error.dproducts, error.forward.flushed_k, -1):
+            estimate[field] = estimate[field] + x
+        scales = rows.heads.scale_of("q", rows.rows), rows.heads.scale
+        estimate.finish_sum(error.forward.count, stretches.size, reach, self.profiles["q"], self.arithmetic, *scales)
         unspecified = forward.oddities.not_finite | error.forward.out_of_range
-        unspecified = unspecified | rows.xp.any(block.overflows, axis=-1, keepdims=True)
-        estimate["worst"] = rows.xp.where(unspecified, np.inf, estimate["worst"])
+        estimate.free(unspecified | rows.xp.any(block.overflows, axis=-1, keepdims=True))
         answer = estimate.expected(self.arithmetic)
         return Part("dq", rows.heads.index(rows.rows), answer, estimate["variance"], rows.heads.first_sequence)
 

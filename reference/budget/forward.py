@@ -20,7 +20,6 @@ from .precision import (
     W,
     at_least,
     at_most,
-    flushed,
     merging,
 )
 from .scores import ScoreError
@@ -93,8 +92,11 @@ class ForwardError:
         self.out_from_scores, self.out_magnitude, *from_underflow = self.through_out(*errors)
         self.out_from_underflow = sum(from_underflow)
         self.out_from_flush: Tensor | float = 0.0
-        if oddities.subnormal:
-            self.out_from_flush = weighted(rows.dropped(weights), rows.v, lambda v: flushed(abs(v)))
+        self.flushed_k, self.flushed_v = (
+            None if x is None else x[:, :, rows.keys] for x in (oddities.flushed_k, oddities.flushed_v)
+        )
+        if self.flushed_v is not None:
+            self.out_from_flush = weighted(rows.dropped(weights), self.flushed_v)
         self.out_from_values = self._most_from_values = 0.0
         if lost.v and rows.width:
             bound = lost.v.bound[:, :, rows.keys]

@@ -15,6 +15,8 @@ W = 2.0**-24  # the unit roundoff of float32
 FAST_TANH = 2.0**-11  # the relative error of the GPU's tanh.approx, allowed for 16-bit inputs only
 MERGE_LIMIT = 2.0**-6  # the most that merging parts by their float32 lse may cost, however large lse is
 SMALLEST_NORMAL = 2.0**-126  # of float32 and bfloat16; an input below it may be read as zero
+SMALLEST = 2.0**-149  # float32's least subnormal
+OVERFLOW = 2.0**128  # where float32 ends
 RANGE = 2.0**100  # sums of magnitudes from here up are outside the contract
 
 FP8_STEP = 2.0**-13  # the last bit that an FP8 tensor core keeps, as a share of the largest term that it adds
@@ -88,8 +90,3 @@ def at_least(x: Tensor, limit: float) -> Tensor:
 def merging(lse: Tensor) -> Tensor:
     """The relative error of a part's weight, `exp(lse_part - lse)`, that comes from a float32 lse."""
     return at_most(4 * W * abs(lse), MERGE_LIMIT)
-
-
-def flushed(magnitudes: Tensor) -> Tensor:
-    """What is lost if subnormal inputs are read as zero."""
-    return namespace(magnitudes).where(magnitudes < SMALLEST_NORMAL, magnitudes, 0.0)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from ..contract.arrays import Tensor, namespace, products, wide
 from ..plain import Rows
 from .dequantising import Dequantising, rounded
-from .precision import FP8_PRODUCTS, FP8_STEP, RANGE, SMALLEST_NORMAL, Profile, W, at_most, flushed
-from .unspecified import Oddities, has_subnormals
+from .flushing import flushed, may_flush
+from .precision import FP8_PRODUCTS, FP8_STEP, OVERFLOW, RANGE, SMALLEST_NORMAL, Profile, W, at_most
+from .unspecified import Oddities
 
 
 class ScoreError:
@@ -22,7 +23,7 @@ class ScoreError:
         options, scale, d = heads.options, abs(heads.scale), rows.q.shape[-1]
         q, k = abs(rows.q), heads.k[:, :, rows.keys]
         magnitudes = products(q, k, abs)
-        limit = RANGE / max(1, scale) if scale < 2**128 else 0.0
+        limit = RANGE / max(1, scale) if scale < OVERFLOW else 0.0
         self.out_of_range: Tensor | bool = False
         if not d * float(xp.max(q)) * oddities.largest_k < limit:
             self.out_of_range = xp.any(rows.seen[..., : rows.width] & (magnitudes >= limit), axis=-1, keepdims=True)
@@ -32,8 +33,12 @@ class ScoreError:
         if profile.is_fp8:
             dot_product += _fp8_steps(rows.q, k, magnitudes)
         dot_product += at_most(magnitudes, 2 * d * SMALLEST_NORMAL)  # underflow, which a huge scale shows
-        if oddities.subnormal or has_subnormals(q):
-            dot_product += flushed(q) @ abs(k).mT + q @ flushed(abs(k)).mT
+        q_scale = heads.scale_of("q", rows.rows)
+        self.flushed_q = flushed(q, q_scale) if may_flush(q, q_scale) else None
+        if self.flushed_q is not None:
+            dot_product += products(self.flushed_q, k, abs)
+        if oddities.flushed_k is not None:
+            dot_product += products(q, oddities.flushed_k[:, :, rows.keys])
         delta = scale * dot_product
         dequantising, probable, usual, self.trials = _dequantising(rows, profile, lost)
         self.folded = _folded_into_q(rows, profile) if self.trials else []

@@ -44,13 +44,24 @@ class KeySum:
         self.estimate, self.reach = _blank(shape, heads.q, self.long), zeros(shape, heads.q)
         self.viewers = zeros((*shape[:3], 1), heads.q)
 
-    def add(self, error: BackwardError, terms: Terms, factor: Tensor, lost: Lost | None, repeats: Tensor) -> None:
+    def add(
+        self,
+        error: BackwardError,
+        terms: Terms,
+        factor: Tensor,
+        lost: Lost | None,
+        flushed: Tensor | None,
+        repeats: Tensor,
+    ) -> None:
         rows, xp = error.golden.rows, self.heads.xp
         place, own = (slice(None), slice(None), rows.keys), slice(rows.width)
         self.viewers[place] += xp.count_nonzero(rows.seen[..., own], axis=2)[..., None]
         for field, x in error.along_rows(terms, repeats if self.long else None):
             self.estimate[field][place] += x[..., own].mT @ _form(field)(factor)
-        for field, x in error.of_factor(terms, lost, repeats, -2) if lost else ():
+        for field, x in (
+            *(error.of_factor(terms, lost, repeats, -2) if lost else ()),
+            *error.of_flush(terms, flushed, -2),
+        ):
             if field in FACTOR_FIELDS and field not in self.estimate:
                 self.estimate[field] = xp.zeros_like(self.reach)
             if field in self.estimate:
@@ -67,8 +78,9 @@ class KeySum:
         """Add these heads to what the earlier ones of their `group`, of that `size`, have given."""
         xp, own = self.heads.xp, self.estimate
         reach, scale = xp.maximum(self.reach, abs(own["want"])), self.heads.scales.get(self.name)
-        own.finish_sum(self.viewers * size, self.stretch, reach, stored, arithmetic, scale)
-        own["worst"] = xp.where(unspecified, np.inf, own["worst"])
+        factor = self.heads.scale if self.name == "k" else 1.0
+        own.finish_sum(self.viewers * size, self.stretch, reach, stored, arithmetic, scale, factor)
+        own.free(unspecified)
         for field, x in own.items():
             own[field] = sum_groups(self.heads, x) if group is None else group.pop(field) + sum_groups(self.heads, x)
         return own

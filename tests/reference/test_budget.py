@@ -90,6 +90,47 @@ def test_subnormal_inputs_may_be_read_as_zero():
 
 
 @pytest.mark.parametrize(
+    ("sizes", "wrong"),
+    [
+        ({"q": 2.0**-124, "k": 2.0**100, "v": 2.0**20}, "dk"),
+        ({"k": 2.0**-124, "q": 2.0**100, "v": 2.0**20}, "dq"),
+        ({"v": 2.0**-124, "dout": 2.0**100}, "dq"),
+        ({"dout": 2.0**-124, "v": 2.0**80}, "dq"),
+    ],
+)
+def test_the_backward_pass_may_read_subnormal_inputs_as_zero_but_no_others(sizes, wrong):
+    inputs = dict(zip("qkv", qkv(), strict=True), dout=normal(3, 2, 4, 9, 5))
+    inputs |= {name: inputs[name] * np.float32(size) for name, size in sizes.items()}
+    expected = expect(Call(**inputs))
+
+    def failures(least):
+        gradients = reference.attention_backward(**{name: x * (abs(x) >= least) for name, x in inputs.items()})
+        return {name for name in ("dq", "dk", "dv") if not judge(getattr(gradients, name), expected[name]).passes()}
+
+    assert not failures(2.0**-126)
+    assert wrong in failures(2.0**-124)
+
+
+@pytest.mark.parametrize(("bits", "passes"), [(-127, True), (-126, False)])
+def test_a_subnormal_scale_may_be_read_as_zero(bits, passes):
+    q, k, v = qkv()
+    call = Call(q * np.float32(2.0**106), k * np.float32(2**20), v, {"k_scale": 2.0**bits})
+    assert judge(reference.attention(q, 0 * k, v)[0], expect(call)["out"]).passes() == passes
+
+
+def test_only_the_gradients_that_overflow_their_dtype_go_unjudged():
+    q, k, v = qkv(nq=40, dtype="float16")
+    call = Call(q, k, v * np.float16(30), dout=normal(3, 2, 4, 40, 5, dtype="float16") * np.float16(8000))
+    expected = expect(call)
+    for name in ("dq", "dk"):
+        with np.errstate(over="ignore"):
+            rounded = expected[name].want.astype(np.float16)
+        assert np.isinf(rounded).any()
+        assert judge(rounded, expected[name]).passes()
+    assert np.isfinite(expected["dq"].budget[abs(expected["dq"].want) < 60_000]).all()
+
+
+@pytest.mark.parametrize(
     ("got", "passes"),
     [
         ([1.05, -np.inf, np.nan, np.nan], True),
