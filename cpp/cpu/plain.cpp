@@ -26,7 +26,7 @@ Floats read(const ScaledLine& from, int n) {
 
 // A gradient is that of the stored elements, so it takes on their scales.
 void write(const Floats& from, float factor, const ScaledLine& to) {
-  for (int c = 0; c < static_cast<int>(from.size()); ++c) to.stored.set(c, from[c] * to.scale(c) * factor);
+  for (int c = 0; c < static_cast<int>(from.size()); ++c) to.stored.set(c, from[c] * factor * to.scale(c));
 }
 
 float dot(const Floats& a, const Floats& b) {

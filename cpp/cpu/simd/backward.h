@@ -102,16 +102,16 @@ class Backward {
     BackwardBlock<Arithmetic>(group, tiling_, arena).run(block, normalisers_, gain, sums, worker);
   }
 
-  // The gradient is that of the stored elements, so it takes on their scales.
   static void write(const Group& group, Range keys, Matrix sums, int width, float factor, const Scale& scale,
                     const GradientGain& gain, const View& gradient) {
     static constexpr float kZeros[kMaxHeadDim] = {};
     if (scale) {
-      group.for_each_key(scale, overlap(keys, {0, group.s.keys}),
-                         [&](int n, Line scales) { scale_floats(sums[keys.begin + n], width, scales, scale.span); });
+      group.for_each_key(scale, overlap(keys, {0, group.s.keys}), [&](int n, Line scales) {
+        scale_gradient(sums[keys.begin + n], width, factor, scales, scale.span);
+      });
     }
     group.for_each_key(gradient, keys, [&](int n, Line to) {
-      keys.begin + n < group.s.keys ? gain.write(sums[keys.begin + n], width, factor, to)
+      keys.begin + n < group.s.keys ? gain.write(sums[keys.begin + n], width, scale ? 1 : factor, to)
                                     : write_floats(kZeros, width, factor, to);
     });
   }

@@ -129,8 +129,9 @@ class BackwardBlock {
     for (int row = 0; row < state.panel.rows; ++row) {
       if (row % kLanes == 0) transpose(state.dq.from(0, row), p_.d, kLanes, finished_);
       float* dq = finished_[row % kLanes];
-      if (p_.q_scale) scale_floats(dq, p_.d, group_.query_scales(p_.q_scale, state.panel, row), p_.q_scale.span);
-      gain.write(dq, p_.d, p_.scale, group_.query_line(p_.dq, state.panel, row));
+      if (p_.q_scale)
+        scale_gradient(dq, p_.d, p_.scale, group_.query_scales(p_.q_scale, state.panel, row), p_.q_scale.span);
+      gain.write(dq, p_.d, p_.q_scale ? 1 : p_.scale, group_.query_line(p_.dq, state.panel, row));
     }
   }
 

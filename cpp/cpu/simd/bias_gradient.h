@@ -88,7 +88,7 @@ class BiasGradient {
     }
     for (int row = 0; row < (queries_.summed ? 1 : size(queries)); ++row) {
       const Line dbias = line(p_.dbias, b, head, queries.begin + row, keys.begin);
-      for (int key = 0; key < columns; ++key) dbias.set(key, gain.removed_from(sums[key][row]));
+      for (int key = 0; key < columns; ++key) gain.write(sums[key][row], dbias, key);
     }
   }
 

@@ -90,6 +90,7 @@ class Decode {
     Queries q, qv;
     Matrix acc;
     Vec m[kMaxRows], total[kMaxRows];
+    float q_unit[kMaxRows], qv_unit[kMaxRows];  // see bring_into_range
   };
 
   // Where the keys and the values of a step lie. The last stands in for those that are missing.
@@ -118,13 +119,19 @@ class Decode {
     for (int row = 0; row < state.panel.rows; ++row) {
       const auto read = [&](const View& view, int width, bool paired, Queries to) {
         const Line from = group.query_line(view, state.panel, row);
-        paired ? Arithmetic::read({from, 0, 1}, width, staged_) : read_floats(from, width, staged_[0]);
+        const bool coded = is_coded(p_.k);
+        paired && !coded ? Arithmetic::read({from, 0, 1}, width, staged_) : read_floats(from, width, staged_[0]);
         if (p_.q_scale)
           scale_floats(staged_[0], width, group.query_scales(p_.q_scale, state.panel, row), p_.q_scale.span);
+        const float unit = coded ? bring_into_range(staged_[0], width) : 1;
+        if constexpr (kPairsCodes) {
+          if (paired && coded) Arithmetic::round(staged_[0], width / 2, staged_[0]);
+        }
         for (int c = 0; c < (paired ? width / 2 : width); c += kLanes) store(load(staged_[0] + c), to.at(row, c));
+        return unit;
       };
-      read(p_.q, p_.d, paired_k_, state.q);
-      if (p_.qv) read(p_.qv, p_.dv, paired_v_, state.qv);
+      state.q_unit[row] = read(p_.q, p_.d, paired_k_, state.q);
+      if (p_.qv) state.qv_unit[row] = read(p_.qv, p_.dv, paired_v_, state.qv);
       fill(state.acc[row], p_.dv, 0);
       state.m[row] = splat(-kInfinity);
       state.total[row] = Vec{};
@@ -163,7 +170,10 @@ class Decode {
     if (p_.qv) multiply(state.qv, rows, v, count, paired_v_, latent_);
     for (int row = 0; row < rows; ++row) {
       float* scores = scores_[row];
-      for (int j = 0; j < padded && p_.qv; j += kLanes) store(load(scores + j) + load(latent_[row] + j), scores + j);
+      const float unit = state.q_unit[row];
+      for (int j = 0; j < padded && unit != 1; j += kLanes) store(load(scores + j) * unit, scores + j);
+      for (int j = 0; j < padded && p_.qv; j += kLanes)
+        store(load(latent_[row] + j) * state.qv_unit[row] + load(scores + j), scores + j);
       weigh(state, row, padded,
             treatment == Treatment::kNothing ? nullptr : terms_[treatment == Treatment::kTerms ? row : 0]);
       if (p_.dropout.active) drop(state.streams.of_row(row), keys, scores);
@@ -241,7 +251,8 @@ class Decode {
   }
 
   // Rows that are not whole, contiguous vectors are first copied. So are scaled ones of more than 8 bits, whose
-  // products could overflow before they are scaled. It overwrites the last source.
+  // products could overflow before they are scaled, and FP8 whose scale has no room for kFloat8Unit. It overwrites the
+  // last source.
   // It is inlined because a Source that passed through memory would wait for every earlier store.
   TILEWISE_INLINE Source source(int head, Range keys, const View& view, const Scale& scale, int width, char** rows,
                                 Lookahead ahead) const {
@@ -250,8 +261,9 @@ class Decode {
     const bool float8 = view.dtype == TILEWISE_FLOAT8_E4M3FN;
     if (whole && coded && scale.span % kLeastSpan == 0 && (!float8 || width % (2 * kLanes) == 0)) {
       const int runs = scale.span < width ? width / scale.span : 1;
-      gather_scales(group_.sibling(head), keys, scale, runs, float8 && !pairs(view, scale, width) ? kFloat8Unit : 1);
-      return {view.dtype, width, rows, ahead, scales_, scale.span};
+      const float unit = float8 && !pairs(view, scale, width) ? kFloat8Unit : 1;
+      gather_scales(group_.sibling(head), keys, scale, runs, unit);
+      if (unit == 1 || !scales_overflow(runs)) return {view.dtype, width, rows, ahead, scales_, scale.span};
     }
     stage(group_.sibling(head), keys, view, scale, width, rows);
     return {TILEWISE_FLOAT32, width, rows, ahead, {}, 0};
@@ -271,6 +283,14 @@ class Decode {
     if (size(keys) < tile_keys_) clear(scales_, runs, tile_keys_);
     group.for_each_span(scale, keys,
                         [&](int first, const Lines from) { read_scales(from, runs, unit, scales_.from(0, first)); });
+  }
+
+  bool scales_overflow(int runs) const {
+    Vec largest{};
+    for (int run = 0; run < runs; ++run) {
+      for (int j = 0; j < tile_keys_; j += kLanes) largest = max(abs(load(scales_[run] + j)), largest);
+    }
+    return any_greater(largest, splat(__FLT_MAX__));
   }
 
   // Turns a row's products into weights.

@@ -11,13 +11,36 @@ namespace tilewise::cpu::TILEWISE_TARGET {
 constexpr int kGainBits = 23;
 constexpr float kGain = 1 << kGainBits;
 
-// In the backward pass dout has it. Gradients have no such room, so the pass may have to run again with a gain of 1.
+// Decoding multiplies q by 8-bit codes before it applies their scales. So a row that is huge or tiny gets a power of
+// two that keeps those sums within float32. Returns what then restores the scores.
+inline float bring_into_range(float* q, int n) {
+  Vec sizes{};
+  for (int c = 0; c < n; c += kLanes) sizes = max(sizes, abs(load(q + c)));
+  const float largest = max_of_lanes(sizes)[0];
+  const float gain = largest >= 0x1p108f ? 0x1p-20f : largest < 0x1p-60f ? 0x1p40f : 1;
+  for (int c = 0; gain != 1 && c < n; c += kLanes) store(load(q + c) * gain, q + c);
+  return 1 / gain;
+}
+
+// A gradient is that of the stored elements, so it takes on their scales. With `factor` alone it is that of the exact
+// ones, which the contract keeps in range, so that comes first.
+inline void scale_gradient(float* sums, int n, float factor, Line scales, int span) {
+  for (int c = 0; c < n; c += kLanes) store(load(sums + c) * factor, sums + c);
+  scale_floats(sums, n, scales, span);
+}
+
+// In the backward pass dout has the gain. Gradients have no such room, so the pass may have to run again with a gain
+// of 1. It then replaces only what overflowed, since a tiny gradient may stand beside a huge one.
 class GradientGain {
  public:
   explicit GradientGain(float gain) : gain(gain) {}
 
   // Writes factor * sums without the gain. The sums are padded to whole vectors, and are overwritten.
   void write(float* sums, int n, float factor, const Line& to) const {
+    if (gain == 1) {
+      for (int c = 0; c < n; ++c) write(sums[c] * factor, to, c);
+      return;
+    }
     Vec zeros{};  // unless a sum is not finite
     for (int c = 0; c < n; c += kLanes) {
       const Vec x = load(sums + c) * factor;
@@ -28,9 +51,10 @@ class GradientGain {
     write_floats(sums, n, 1 / gain, to);
   }
 
-  float removed_from(float sum) const {
-    if (!(__builtin_fabsf(sum) < kInfinity)) note_overflow();
-    return sum * (1 / gain);
+  void write(float sum, const Line& to, int column) const {
+    if (gain == 1 && __builtin_isfinite(to.get(column))) return;
+    if (!__builtin_isfinite(sum)) note_overflow();
+    to.set(column, sum * (1 / gain));
   }
 
   bool overflowed() const { return __atomic_load_n(&overflowed_, __ATOMIC_RELAXED); }
