@@ -16,6 +16,9 @@
 
 namespace tilewise::cuda {
 
+// Latent models expand their keys for prefill, to heads and values of these widths. Hopper has kernels for just that.
+constexpr int kExpandedHead = 192, kExpandedValues = 128;
+
 // wgmma and TMA; 16-bit dtypes on compute capability 9.0.
 namespace sm90 {
 const char* obstacle(const Problem& problem);

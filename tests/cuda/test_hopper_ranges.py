@@ -1,7 +1,7 @@
 """`key_ranges`, dropout and freed pages on `cuda:sm90`, which skips what is hidden and masks only at the edges."""
 
 import pytest
-from support.gpu import needs
+from support.gpu import ints, needs
 
 import tilewise
 
@@ -21,10 +21,6 @@ def random(*shape, dtype=torch.bfloat16):
 
 def inputs(nq, nk, d, batch=2, heads=4, kv_heads=2, dtype=torch.bfloat16):
     return random(batch, heads, nq, d, dtype=dtype), *random(2, batch, kv_heads, nk, d, dtype=dtype)
-
-
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32, device="cuda")
 
 
 def ranges(pattern, nq, nk):

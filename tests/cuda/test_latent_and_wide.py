@@ -4,6 +4,7 @@ import itertools
 import math
 
 import pytest
+from support.gpu import ints
 
 import tilewise
 from tilewise._native import poisoned_outputs
@@ -18,10 +19,6 @@ def gpu(gpu_path):
     made = gpu_path("cuda:sm90", "bfloat16")
     torch.manual_seed(0)
     return made
-
-
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32, device="cuda")
 
 
 def starts(lengths):

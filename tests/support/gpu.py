@@ -13,3 +13,9 @@ def needs(path):
     if not torch.cuda.is_available():
         pytest.skip("this build of torch cannot use the GPU")
     torch.manual_seed(0)
+
+
+def ints(values):
+    import torch
+
+    return torch.tensor(values, dtype=torch.int32, device="cuda")

@@ -39,10 +39,8 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident) attention(const __g
 }
 
 template <class T, class S>
-constexpr Variant variant(float speed) {
-  static_assert((sizeof(Shared<S>) + 1024) * S::kResident <= 228 * 1024, "the buffers must fit in shared memory");
-  return {S::kWidth,    S::kValueWidth, S::kRows,        S::kKeys,    S::kScores,   S::kListed,
-          S::kThinning, speed,          attention<T, S>, S::kThreads, S::kResident, sizeof(Shared<S>)};
+Variant variant(float speed) {
+  return Variant::of<S, Shared<S>>(attention<T, S>, speed);
 }
 
 // The variants that every dtype has. More warpgroups hide more of the softmax; two leave less idle on small calls,

@@ -8,6 +8,7 @@
 #include "common/thinning.h"
 #include "common/tile_classes.cuh"
 #include "common/tma_sm90.cuh"
+#include "families.h"
 #include "work_list.cuh"
 
 namespace tilewise::cuda::sm90 {
@@ -71,10 +72,9 @@ struct Shape {
   struct Note {};                             // what else the planner works out for a tile, by Note::of
 };
 
-// Latent models expand their keys for prefill, to heads of 192 with values of 128.
 template <Scores kScores = Scores::kPlain, Tiles kTiles = Tiles::kRegular>
-struct NarrowValues : Shape<192, 2, 128, kScores, kTiles> {
-  static constexpr int kValueWidth = 128, kOutPanels = 1;
+struct NarrowValues : Shape<kExpandedHead, 2, 128, kScores, kTiles> {
+  static constexpr int kValueWidth = kExpandedValues, kOutPanels = 1;
 };
 
 template <class S>

@@ -15,6 +15,13 @@ struct Variant {
   float speed;  // rough TFLOP/s on long sequences, only for choosing between variants
   void (*kernel)(Params);
   int threads, resident, shared_bytes;  // `resident` blocks share a multiprocessor
+
+  template <class S, class Memory>
+  static Variant of(void (*kernel)(Params), float speed) {
+    static_assert((sizeof(Memory) + 1024) * S::kResident <= 228 * 1024, "the buffers must fit in shared memory");
+    return {S::kWidth,    S::kValueWidth, S::kRows, S::kKeys,    S::kScores,   S::kListed,
+            S::kThinning, speed,          kernel,   S::kThreads, S::kResident, sizeof(Memory)};
+  }
 };
 
 // Each dtype has a file of its own, so that they compile side by side.

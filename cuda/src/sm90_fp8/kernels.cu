@@ -36,9 +36,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) attention(const __grid_constan
 
 template <class Out, class S>
 sm90::Variant variant(float speed) {
-  static_assert(sizeof(Shared<S>) <= 227 * 1024, "the buffers must fit in shared memory");
-  return {S::kWidth,    S::kValueWidth, S::kRows,          S::kKeys,    S::kScores, S::kListed,
-          S::kThinning, speed,          attention<Out, S>, S::kThreads, 1,          sizeof(Shared<S>)};
+  return sm90::Variant::of<S, Shared<S>>(attention<Out, S>, speed);
 }
 
 // As many warpgroups as the registers allow; and two, for short sequences and for the blocks of a block mask.

@@ -215,7 +215,8 @@ void run_kernels(const Problem& p, const Workspace& workspace, cudaStream_t stre
     if (p.range_count) return run_fused<T, Thinning::kRanges>(p, workspace, stream);
     return run_fused<T, Thinning::kNone>(p, workspace, stream);
   }
-  if (128 < p.d && p.d <= 192 && p.dv <= 128) return run_split<T, 192, 128>(p, workspace, stream);  // latent models
+  if (128 < p.d && p.d <= kExpandedHead && p.dv <= kExpandedValues)
+    return run_split<T, kExpandedHead, kExpandedValues>(p, workspace, stream);
   with_width(p, [&](auto width) { run_split<T, decltype(width)::value>(p, workspace, stream); });
 }
 
