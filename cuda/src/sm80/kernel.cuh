@@ -64,7 +64,7 @@ class Block {
   TILEWISE_DEVICE bool has_listed_keys() const { return kGeneral && p.has_key_indices; }
 
   TILEWISE_DEVICE KeyTile next_tile(int key) const {
-    if (S::kBound == Bound::kMemory && !a.has_masks) return {key, false};  // a lone warp waits out every branch
+    if (S::kTestsMasksOnce && !a.has_masks) return {key, false};
     return work.template next_tile<Bias>(p, key);
   }
 

@@ -13,6 +13,9 @@ enum class Bound { kArithmetic, kMemory };
 
 enum Side { kK, kV };
 
+template <class S>
+class Direct;
+
 // The products are in Element. D and Dv are padded with zeros to kWidth. kBlocks blocks must fit the registers of a
 // multiprocessor. The policy says how tensors become operands: it is Direct, Codes or General.
 template <template <class> class PolicyOf, class Element, int kWidthValue, int kWarps, int kWarpRows, int kKeyCount,
@@ -27,6 +30,9 @@ struct Shape {
   static constexpr Start kStart = kBound == Bound::kMemory ? Start::kEarly : Start::kInOrder;  // decoding is brief
   static constexpr Reuse kReuse = kBound == Bound::kMemory ? Reuse::kNone : Reuse::kLikely;    // of K and V
   static constexpr bool kJoinsParts = kBound == Bound::kMemory && sizeof(T) == 2;  // float has no registers to spare
+  // One branch for all masks is faster for these. It makes float spill, and slows 8-bit tiles of many rows.
+  static constexpr bool kTestsMasksOnce =
+      kBound == Bound::kMemory || (std::is_same_v<Policy, Direct<Shape>> && sizeof(T) == 2);
   using Scores = float[kStrips][kKeys / 2];
   using Acc = float[kStrips][kWidth / 2];
 
