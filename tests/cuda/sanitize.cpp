@@ -60,7 +60,7 @@ struct Sizes {
   int64_t heads = 2, group = 2;
 };
 
-enum Kind { kPlain, kEveryOption, kMask, kBias, kPaged, kPacked, kBadPacked };
+enum Kind { kPlain, kEveryOption, kMask, kBias, kPaged, kPacked, kBadPacked, kHugeQueries };
 constexpr int64_t kBatch = 2, kWild = int64_t{1} << 40;
 
 void add_every_option(tilewise_attention_args& a, Tensors& t, Sizes n) {
@@ -96,6 +96,7 @@ tilewise_attention_args forward_call(Tensors& t, int32_t dtype, Sizes n, Kind ki
   if (kind == kEveryOption) add_every_option(a, t, n);
   if (kind == kMask) a.mask = t.filled(TILEWISE_BOOL, {kBatch, 1, 1, n.nk}, 0);
   if (kind == kBias) a.bias = t.filled(dtype, {n.nq, n.nk}, 0xf8);  // so negative that every row's lse is coarse
+  if (kind == kHugeQueries) a.q = t.filled(dtype, {kBatch, n.heads, n.nq, n.d}, 0x78);
   if (kind == kPaged) {
     a.page_table = t.indices({kBatch, 3}, {2, -1, kWild, 1, 3, 0});
     a.kv_lens = t.indices({kBatch}, {kWild, 70});
@@ -208,7 +209,7 @@ void run_narrow_cache(const char* path, int32_t dtype, int32_t codes, Sizes n, K
 }
 
 void run_narrow_caches(const char* path, int32_t dtype) {
-  for (const Kind kind : {kEveryOption, kPaged, kBadPacked}) {
+  for (const Kind kind : {kEveryOption, kPaged, kBadPacked, kHugeQueries}) {
     for (const Sizes sizes : {Sizes{1, 300, 64}, {2, 1300, 128}, {1, 70, 256}, {40, 131, 96}})
       run_narrow_cache(path, dtype, TILEWISE_INT8, sizes, kind, sizes.d / 32, false);
     run_narrow_cache(path, dtype, TILEWISE_FLOAT8_E4M3FN, {3, 70, 37}, kind, 1, false);
@@ -378,6 +379,7 @@ int main(int argc, char** argv) {
       for (const Kind kind : {kPlain, kEveryOption, kMask, kBias, kPaged, kPacked, kBadPacked})
         run_attention(path, dtype, sizes, kind);
     }
+    for (const Sizes sizes : {Sizes{1, 70, 128}, {67, 70, 37}}) run_attention(path, dtype, sizes, kHugeQueries);
     if (std::strcmp(path, "cuda:sm90") == 0) run_many_tiles(path, dtype);
     for (const Sizes sizes : {Sizes{1, 701, 128}, {260, 448, 64}, {131, 451, 128}, {70, 451, 256}})
       run_masks(path, dtype, sizes);

@@ -7,6 +7,7 @@
 #include "backward/ranged_walk.cuh"
 #include "backward/recompute.cuh"
 #include "backward/square.cuh"
+#include "sm80/watched_product.cuh"
 
 namespace tilewise::cuda::gradient::general {
 
@@ -93,6 +94,8 @@ class Block {
   Tiles walk_;
   int64_t q_offset_;
   float first_gradient_[1][S::kColumns / 2] = {}, second_gradient_[1][S::kColumns / 2] = {};
+  sm80::WatchedProduct<S::kKeysOwn ? sm80::kMirrored : 0> scores_;
+  sm80::WatchedProduct<> dp_;
 
   TILEWISE_DEVICE int warp_row() const { return threadIdx.x / 32 * 16; }
   TILEWISE_DEVICE int first_column() const { return S::kSliced ? blockIdx.y * S::kColumns : 0; }
@@ -147,8 +150,8 @@ class Block {
         }
         if (pending) {
           add_tile(loaded, ready, bias_sums, [&](auto& s, auto& dp) {
-            sm80::multiply_transposed<S::kKeysOwn>(s, own_tile(0), warp_row(), stream_tile(ready, 0));
-            if constexpr (S::kFirst) sm80::multiply_transposed(dp, own_tile(1), warp_row(), stream_tile(ready, 1));
+            scores_.add_to(s, own_tile(0), warp_row(), stream_tile(ready, 0));
+            if constexpr (S::kFirst) dp_.add_to(dp, own_tile(1), warp_row(), stream_tile(ready, 1));
           });
         }
         if (!more) break;
@@ -169,7 +172,7 @@ class Block {
     recompute<T>(s[0], dp[0], lse, p_, tile.band, q_offset_, strip, terms,
                  [&](int i, float x) { bias_sums[row_of(i)] += x; });
     if constexpr (S::kSecond) sm80::multiply(second_gradient_, s, stream_tile(stage, 1));
-    if constexpr (S::kFirst) sm80::multiply(first_gradient_, dp, stream_tile(stage, 0));
+    if constexpr (S::kFirst) sm80::multiply<sm80::kLifted>(first_gradient_, dp, stream_tile(stage, 0));
   }
 
   TILEWISE_DEVICE void store_bias_sums(const float (&sums)[2]) const {

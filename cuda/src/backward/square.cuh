@@ -101,7 +101,8 @@ class SquareProduct {
 
   template <bool kMirrored = false>
   TILEWISE_DEVICE void add_to(float (&c)[1][kRows / 2]) const {
-    sm80::multiply_transposed<kMirrored>(c, Left::at(left_), threadIdx.x / 32 * 16, Right::at(right_));
+    constexpr unsigned kManner = sm80::kLifted | (kMirrored ? sm80::kMirrored : 0);  // watching each slice costs more
+    sm80::multiply_transposed<kManner>(c, Left::at(left_), threadIdx.x / 32 * 16, Right::at(right_));
   }
 
  private:

@@ -103,7 +103,7 @@ struct Softmax {
     for (int r = 0; r < 2; ++r) {
       const float next = fmaxf(m[r], quad_max(top[r]));
       base[r] = next == -INFINITY ? 0 : next;
-      shrink_[r] = fast_exp2((m[r] - base[r]) * unit.base2);
+      shrink_[r] = exp2f((m[r] - base[r]) * unit.base2);  // not flushed to 0: it meets weights over 1
       total[r] *= shrink_[r];
       m[r] = next;
       offset_[r] = base[r] * unit.base2;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "sm80/code_products.cuh"
+#include "sm80/code_queries.cuh"
 #include "sm80/output.cuh"
 #include "sm80/work.cuh"
 
@@ -209,6 +210,7 @@ class Codes {
   // Each thread reads the four columns of each 16 that its codes of K will have.
   TILEWISE_DEVICE void load_queries() {
     const Row row[2] = {work.row(S::thread_row(0, 0)), work.row(S::thread_row(0, 1))};
+    QueryBalance<T> balance[kOwnRows];
     const auto read = [&](auto four, auto to_pairs) {
       using Four = decltype(four);
       using Element = std::conditional_t<sizeof(Four) == 4, uint8_t, T>;
@@ -224,18 +226,25 @@ class Codes {
       TILEWISE_UNROLL
       for (int step = 0; step < S::kWidth / 16; ++step) {
         TILEWISE_UNROLL
-        for (int r = 0; r < kOwnRows; ++r) shared.q[step][threadIdx.x].row[r] = to_pairs(raw[step][r]);
+        for (int r = 0; r < kOwnRows; ++r) {
+          const Pairs pairs = to_pairs(raw[step][r]);
+          shared.q[step][threadIdx.x].row[r] = pairs;
+          balance[r].note(pairs);
+        }
       }
     };
     TILEWISE_UNROLL
-    for (int r = 0; r < kOwnRows; ++r) {
+    for (int r = 0; r < kOwnRows; ++r)
       q_scale[r] = p.q_scale.runs ? *work.template start_of<const float>(p.q_scale.runs, row[r]) : p.q_scale.number;
-      q_scale[r] *= gain_after_widening<T>(p.k.dtype);
-    }
     if (std::is_same_v<T, Half> && p.q.dtype == TILEWISE_FLOAT8_E4M3FN) {
       read(uint32_t{}, [](uint32_t x) { return widen<T>(Float8{}, x); });
     } else {
       read(uint2{}, [](uint2 x) { return Pairs{__byte_perm(x.x, x.y, 0x5410), __byte_perm(x.x, x.y, 0x7632)}; });
+    }
+    TILEWISE_UNROLL
+    for (int r = 0; r < kOwnRows; ++r) {
+      balance[r].apply(q_scale[r], S::kWidth / 16, [&](int step) { return &shared.q[step][threadIdx.x].row[r]; });
+      q_scale[r] *= gain_after_widening<T>(p.k.dtype);
     }
   }
 
@@ -296,7 +305,7 @@ class Codes {
   // A weight times its scale may lie far outside the range of float16. So each row counts in a unit that keeps its
   // largest such product between 2^12 and 2^15.
   TILEWISE_DEVICE void divide_by_unit(Acc& acc, Strip& weights) {
-    constexpr float kLeast = 0x1p-100f;
+    constexpr float kLeast = 0x1p-118f;  // a weight divided by it still fits float32
     float top[2] = {};
 #pragma unroll 1
     for (int g = 0; g < (formats.side[kV].grouped ? kGroups : 1); ++g) {

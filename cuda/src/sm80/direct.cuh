@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sm80/shape.cuh"
+#include "sm80/watched_product.cuh"
 #include "sm80/work.cuh"
 
 namespace tilewise::cuda::sm80 {
@@ -77,8 +78,8 @@ class Direct {
     }
   }
 
-  TILEWISE_DEVICE void multiply_keys(typename S::Scores& s, int /*turn*/) const {
-    multiply_transposed(s, q_tile, S::warp_row(), k_tile);
+  TILEWISE_DEVICE void multiply_keys(typename S::Scores& s, int /*turn*/) {
+    product.add_to(s, q_tile, S::warp_row(), k_tile);
   }
 
   TILEWISE_DEVICE void rescale(float (&acc)[S::kWidth / 2], const Softmax& softmax) const { softmax.rescale(acc); }
@@ -111,6 +112,7 @@ class Direct {
   Shared& shared;
   const RowTile q_tile = RowTile::at(shared.q);
   const KeyValueTile k_tile = KeyValueTile::at(shared.kv[kK]), v_tile = KeyValueTile::at(shared.kv[kV]);
+  WatchedProduct<> product;
 
   TILEWISE_DEVICE void locate_rows(const View& view) {
     static_assert(S::kRows <= kThreads);

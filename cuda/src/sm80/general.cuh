@@ -6,6 +6,7 @@
 #pragma once
 
 #include "sm80/chosen_work.cuh"
+#include "sm80/watched_product.cuh"
 
 namespace tilewise::cuda::sm80 {
 
@@ -101,7 +102,8 @@ class General {
       if (converts_queries) convert<kThreads>(q_tile, sources[0], column, shared.rows);
       if (sources[1].converted) convert<kThreads>(k_tile, sources[1], column, shared.keys[turn]);
       if (converts_queries || sources[1].converted) __syncthreads();
-      if (has_rows()) multiply_transposed<false, true>(s, q_tile, S::warp_row(), k_tile);
+      if (!has_queries) product.forget();
+      if (has_rows()) product.add_to(s, q_tile, S::warp_row(), k_tile);
     }
     has_queries = formats.slices == 1;
   }
@@ -150,7 +152,8 @@ class General {
   Shared& shared;
   const RowTile q_tile = RowTile::at(shared.q);
   const KeyValueTile k_tile = KeyValueTile::at(shared.kv[kK]), v_tile = KeyValueTile::at(shared.kv[kV]);
-  bool has_queries = false;  // they stay in their tile if they are a single slice
+  bool has_queries = false;        // they stay in their tile if they are a single slice
+  WatchedProduct<kShort> product;  // most of a slice may be padding
   DropoutRow draws[2] = {};
 
   TILEWISE_DEVICE bool has_rows() const { return S::warp_row() < work.rows; }

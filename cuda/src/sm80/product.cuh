@@ -36,10 +36,19 @@ TILEWISE_DEVICE Operand<T, 4> operand(const uint32_t (&words)[4]) {
   return x;
 }
 
-// c[16 x 16] += a b, where words 0 and 1 of b are its first 8 columns. kShort marks an inner axis so short that the
-// budget has no room to drop the product of the two rests, which is up to 2^-22 of each term. kMirrored
-// gives the bits that the product of the exchanged operands would have.
-template <bool kShort = false, bool kMirrored = false, class T>
+// How floats are multiplied, as a set of flags.
+enum Manner : unsigned {
+  // The inner axis is so short that the budget has no room to drop the product of the two rests, which is up to 2^-22
+  // of each term.
+  kShort = 1,
+  kMirrored = 2,  // it gives the bits that the product of the exchanged operands would have
+  // TF32 ends at 2^-136, so a number under 2^-112 loses the last bits of its rest. That shows if its partner is large.
+  // With this flag the rests are lifted by 2^11 for their products, which takes longer and changes no other bits.
+  kLifted = 4,
+};
+
+// c[16 x 16] += a b, where words 0 and 1 of b are its first 8 columns.
+template <unsigned kManner = 0, class T>
 TILEWISE_DEVICE void multiply_step(float* c, const Operand<T, 4>& a, const Operand<T, 4>& b) {
   TILEWISE_UNROLL
   for (int n = 0; n < 2; ++n) {
@@ -47,10 +56,19 @@ TILEWISE_DEVICE void multiply_step(float* c, const Operand<T, 4>& a, const Opera
       // The tensor cores truncate their sums. So each step starts from zero, takes its small terms first, and is
       // added to c by an instruction that rounds.
       float step[4] = {};
-      if (kShort) mma<T>(step, a.rest, b.rest[2 * n], b.rest[2 * n + 1]);
-      if (!kMirrored) mma<T>(step, a.rest, b.word[2 * n], b.word[2 * n + 1]);
-      mma<T>(step, a.word, b.rest[2 * n], b.rest[2 * n + 1]);
-      if (kMirrored) mma<T>(step, a.rest, b.word[2 * n], b.word[2 * n + 1]);
+      constexpr float kLift = kManner & kLifted ? 0x1p11f : 1;
+      const auto lifted = [](uint32_t x) { return kLift == 1 ? x : __float_as_uint(__uint_as_float(x) * kLift); };
+      const auto lower = [&] {
+        TILEWISE_UNROLL
+        for (int i = 0; i < 4 && kLift != 1; ++i) step[i] *= 1 / kLift;
+      };
+      const uint32_t a_rest[] = {lifted(a.rest[0]), lifted(a.rest[1]), lifted(a.rest[2]), lifted(a.rest[3])};
+      const uint32_t b_rest[] = {lifted(b.rest[2 * n]), lifted(b.rest[2 * n + 1])};
+      if (kManner & kShort) mma<T>(step, a_rest, b_rest[0], b_rest[1]), lower();
+      if (!(kManner & kMirrored)) mma<T>(step, a_rest, b.word[2 * n], b.word[2 * n + 1]);
+      mma<T>(step, a.word, b_rest[0], b_rest[1]);
+      if (kManner & kMirrored) mma<T>(step, a_rest, b.word[2 * n], b.word[2 * n + 1]);
+      lower();
       mma<T>(step, a.word, b.word[2 * n], b.word[2 * n + 1]);
       TILEWISE_UNROLL
       for (int i = 0; i < 4; ++i) c[4 * n + i] += step[i];
@@ -107,14 +125,14 @@ TILEWISE_DEVICE Operand<T, 4> transposed_right_operand(Tile<T, kRows, kColumns> 
   return operand<T>(words);
 }
 
-// c += a[a_row...] b^T over all the columns of both tiles, as for Q K^T. a_row is a multiple of 8. kMayBeShort says
-// that most of those columns may be padding.
-template <bool kMirrored = false, bool kMayBeShort = false, int kStrips, int kSize, class T, int kRowsA, int kRowsB,
-          int kInner>
+// c += a[a_row...] b^T over all the columns of both tiles, as for Q K^T. a_row is a multiple of 8. kRare keeps
+// the code small.
+template <unsigned kManner = 0, bool kRare = false, int kStrips, int kSize, class T, int kRowsA, int kRowsB, int kInner>
 TILEWISE_DEVICE void multiply_transposed(float (&c)[kStrips][kSize], Tile<T, kRowsA, kInner> a, int a_row,
                                          Tile<T, kRowsB, kInner> b) {
-  TILEWISE_UNROLL
-  for (int step = 0; step < kInner * int{sizeof(T)} / 32; ++step) {
+  constexpr int kSteps = kInner * sizeof(T) / 32;
+#pragma unroll(kRare ? 1 : kSteps)
+  for (int step = 0; step < kSteps; ++step) {
     Operand<T, 4> left[kStrips];
     TILEWISE_UNROLL
     for (int s = 0; s < kStrips; ++s) left[s] = left_operand(a, a_row + 16 * s, step);
@@ -123,13 +141,13 @@ TILEWISE_DEVICE void multiply_transposed(float (&c)[kStrips][kSize], Tile<T, kRo
       const auto right = transposed_right_operand(b, 16 * n, step);
       TILEWISE_UNROLL
       for (int s = 0; s < kStrips; ++s)
-        multiply_step<kMayBeShort || kInner <= 32, kMirrored>(c[s] + 8 * n, left[s], right);
+        multiply_step<kManner | (kInner <= 32 ? kShort : 0)>(c[s] + 8 * n, left[s], right);
     }
   }
 }
 
 // c += a b, as for P V. a is an earlier result, and is rounded to T.
-template <int kStrips, int kSize, int kSizeA, class T, int kRows, int kColumns>
+template <unsigned kManner = 0, int kStrips, int kSize, int kSizeA, class T, int kRows, int kColumns>
 TILEWISE_DEVICE void multiply(float (&c)[kStrips][kSize], const float (&a)[kStrips][kSizeA],
                               Tile<T, kRows, kColumns> b) {
   constexpr int kDepth = 32 / sizeof(T);
@@ -142,7 +160,7 @@ TILEWISE_DEVICE void multiply(float (&c)[kStrips][kSize], const float (&a)[kStri
     for (int n = 0; n < kSize / 8; ++n) {
       const auto right = right_operand(b, kDepth * step, 16 * n);
       TILEWISE_UNROLL
-      for (int s = 0; s < kStrips; ++s) multiply_step(c[s] + 8 * n, left[s], right);
+      for (int s = 0; s < kStrips; ++s) multiply_step<kManner>(c[s] + 8 * n, left[s], right);
     }
   }
 }

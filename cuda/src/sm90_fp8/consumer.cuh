@@ -89,6 +89,7 @@ class Consumer {
     for (ScoreUnit& own : unit) own.base2 = alike(own.base2), own.slack = alike(own.slack);  // for uniform registers
     // Only the device knows the scales, so even a plain kernel must be ready for one that is not positive.
     const bool scales_early = uniform(__any_sync(kWholeWarp, rows[0].early != 1 || rows[1].early != 1));
+    const bool scales_first = kChanges && uniform(__any_sync(kWholeWarp, rows[0].first != 1 || rows[1].first != 1));
     const int lowest = uniform(part_.lowest_key), lowest_inner = uniform(part_.lowest_inner),
               top_inner = uniform(part_.top_inner);
 #pragma unroll 1
@@ -105,7 +106,10 @@ class Consumer {
       release(shared_.k_ring);
 
       if (kChanges || __builtin_expect(scales_early || at_edge, 0)) {
-        if (has_key_scales()) scale_keys(scores);
+        if (has_key_scales()) {
+          if (__builtin_expect(scales_first, 0)) scale_rows(scores, {scaling(tile, 0).first, scaling(tile, 1).first});
+          scale_keys(scores);
+        }
         if (scales_early) scale_rows(scores, {scaling(tile, 0).early, scaling(tile, 1).early});
         if constexpr (kChanges) change_scores(scores, tile, key);
         if (at_edge) tile.band.hide(scores, place(key));

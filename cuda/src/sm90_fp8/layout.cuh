@@ -17,11 +17,15 @@ constexpr int kTransposers = 2;  // warps
 struct Scaling {
   ScoreUnit unit;  // by the softmax, for free
   float early;     // before it; or 1
+  float first;     // before the scales of the keys, which a tiny factor lets be huge; or 1
 
   TILEWISE_DEVICE static Scaling of(const Problem& p, float factor) {
-    if (p.softcap != 0) return {GainedSoftmax::unit_of(1), clamp(__fdividef(factor, p.softcap), -FLT_MAX, FLT_MAX)};
-    const bool is_plain = factor > 0x1p-60f && factor < 0x1p60f && !p.alibi_slopes;  // as in has_plain_scores
-    return {GainedSoftmax::unit_of(is_plain ? factor : 1), is_plain ? 1 : factor};
+    const bool is_tiny = scales_keys(p) && fabsf(factor) < 0x1p-24f;
+    const float first = is_tiny ? 0x1p-18f : 1, rest = is_tiny ? factor * 0x1p18f : factor;
+    if (p.softcap != 0)
+      return {GainedSoftmax::unit_of(1), clamp(__fdividef(rest, p.softcap), -FLT_MAX, FLT_MAX), first};
+    const bool is_plain = rest > 0x1p-60f && rest < 0x1p60f && !p.alibi_slopes;  // as in has_plain_scores
+    return {GainedSoftmax::unit_of(is_plain ? rest : 1), is_plain ? 1 : rest, first};
   }
 };
 
@@ -36,7 +40,7 @@ struct alignas(16) Factors {
     };
     const float of_q = scales_queries(p) ? 1 : at(p.q_scale, tile.head);
     const float of_k = scales_keys(p) ? 1 : at(p.k_scale, tile.kv_head);
-    const float of_scores = p.scale * of_q * of_k;
+    const float of_scores = double{p.scale} * of_q * of_k;  // two of them together may be outside float32
     return {Scaling::of(p, of_scores), of_scores, at(p.v_scale, tile.kv_head) * (1 / GainedSoftmax::kGain)};
   }
 };
