@@ -1,6 +1,7 @@
 """One process of the ring test. Every process makes the whole problem, and judges its own part of the answer."""
 
 import itertools
+import os
 from unittest import mock
 
 import numpy as np
@@ -112,3 +113,4 @@ if __name__ == "__main__":
             ring_attention(torch.ones(1, 1, 2, 4), *[torch.ones(1, 1, 2, 4, dtype=narrow)] * 2)
     print("ring ok", flush=True)
     dist.destroy_process_group()
+    os._exit(0)  # a Gloo thread that frees a tensor while Python shuts down aborts the process (pytorch/pytorch#190489)
