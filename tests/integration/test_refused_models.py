@@ -105,6 +105,7 @@ def test_each_part_is_judged_under_its_own_name():
     assert model.vision_tower.config._attn_implementation == "tilewise"
 
 
+@pytest.mark.skipif(not transformers.T5Model._supports_sdpa, reason="an older T5 runs attention code of its own")
 def test_a_name_that_does_not_reach_the_layers_is_refused():
     model = transformers.AutoModel.from_config(tiny("t5"), attn_implementation="eager").eval()
     if model.encoder.config is model.config:

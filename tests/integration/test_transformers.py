@@ -93,6 +93,8 @@ OTHER_KINDS = {
 @pytest.mark.parametrize("padding", ["none", "right"])
 @pytest.mark.parametrize("name", OTHER_KINDS)
 def test_other_kinds_of_model_match_eager(device, name, padding):
+    if name == "t5" and not transformers.T5Model._supports_sdpa:
+        pytest.skip("an older T5 runs attention code of its own")
     inputs, results = batch(padding, device), []
     for implementation in ("tilewise", "eager"):
         torch.manual_seed(0)

@@ -1,5 +1,7 @@
 """The masks of Transformers become lengths and ranges that say the same, without a tensor of queries by keys."""
 
+import inspect
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -20,6 +22,9 @@ KINDS = {
     "full": masking_utils.create_bidirectional_mask,
     "band": masking_utils.create_bidirectional_sliding_window_mask,
 }
+TAKES = {kind: set(inspect.signature(function).parameters) for kind, function in KINDS.items()}
+CACHE = "cache" if "cache" in TAKES["causal"] else "past_key_values"  # its name in older releases
+needs_blocks = pytest.mark.skipif("block_sequence_ids" not in TAKES["causal"], reason="an older Transformers")
 PADDINGS = {"left": [0, 1, 2, 3], "right": [-1, -2, -3, -4, -5], "holes": [0, 3, 4, 5, 6, -1], "all": slice(None)}
 BATCHES = ["plain", "packed", *PADDINGS]
 
@@ -50,8 +55,14 @@ def eager(q, k, v, mask):
     return ((q @ k.mT / 2 + (0 if mask is None else mask)).softmax(-1) @ v).transpose(1, 2)
 
 
+def mask_of(name, kind, embeds, described, cache=None):
+    if "position_ids" not in TAKES[kind]:  # the bidirectional masks of older releases know no packing
+        described = {key: value for key, value in described.items() if key != "position_ids"}
+    return KINDS[kind](CONFIGS[name], embeds, **{CACHE: cache}, **described)
+
+
 def attend(name, kind, described, q, k, v, cache=None):
-    mask = KINDS[kind](CONFIGS[name], q[:, 0], cache=cache, **described)
+    mask = mask_of(name, kind, q[:, 0], described, cache)
     if cache is not None:
         k, v = cache.update(k, v, 0)
     return (ours if name == "tilewise" else eager)(q, k, v, mask)
@@ -99,7 +110,7 @@ def test_memory_is_linear(kind, batch):
     [("plain", []), ("right", ["kv_lens"]), ("left", ["key_ranges"]), ("holes", ["kv_lens", "key_ranges", "mask"])],
 )
 def test_padding_costs_only_the_options_that_it_needs(batch, options):
-    mask = KINDS["full"](CONFIGS["tilewise"], torch.ones(2, 13, 0), **description(batch, 13))
+    mask = mask_of("tilewise", "full", torch.ones(2, 13, 0), description(batch, 13))
     assert set(masks.visibility_of(mask, 2, 13, 13).options) == set(options)
 
 
@@ -111,7 +122,7 @@ def test_given_sequences_combine_with_the_masks_own_and_form_no_mask(kind, batch
         described["position_ids"] = torch.arange(400) % torch.tensor([[150], [399]])
     for each in CONFIGS.values():
         monkeypatch.setattr(each, "attention_chunk_size", 150)
-    made, wanted = (KINDS[kind](CONFIGS[name], inputs[0][:, 0], cache=None, **described) for name in CONFIGS)
+    made, wanted = (mask_of(name, kind, inputs[0][:, 0], described) for name in CONFIGS)
     starts = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), given and torch.tensor(given, dtype=torch.int32))
     if given:
         wanted[0, :, 100:, :100] = torch.finfo().min
@@ -133,7 +144,7 @@ class Reads(torch.overrides.TorchFunctionMode):
 @pytest.mark.parametrize("batch", ["plain", *PADDINGS])
 def test_a_padding_mask_is_read_once_and_again_if_it_has_padding(batch):
     with Reads() as reads:
-        KINDS["window"](CONFIGS["tilewise"], torch.ones(2, 13, 0), cache=None, **REAL[batch])
+        mask_of("tilewise", "window", torch.ones(2, 13, 0), REAL[batch])
     assert reads.count == (1 if batch == "plain" else 2)
 
 
@@ -190,7 +201,10 @@ REAL = {batch: description(batch, 13) for batch in BATCHES}
     [
         {"or_mask_function": lambda b, h, q, k: k < 5},
         {"and_mask_function": lambda b, h, q, k: (q + k) % 3 > 0},
-        {"block_sequence_ids": torch.tensor([[-1, 0, 0, 0, -1, 1, 1, -1, 0, 0, -1, -1, -1]] * 2)},
+        pytest.param(
+            {"block_sequence_ids": torch.tensor([[-1, 0, 0, 0, -1, 1, 1, -1, 0, 0, -1, -1, -1]] * 2)},
+            marks=needs_blocks,
+        ),
     ],
     ids=lambda more: next(iter(more)),
 )
@@ -199,6 +213,7 @@ def test_any_other_mask_is_formed(batch, more):
     torch.testing.assert_close(*(attend(name, "causal", REAL[batch] | more, *qkv(13)) for name in CONFIGS))
 
 
+@needs_blocks
 def test_the_compiler_forms_a_mask_that_has_no_pattern():
     inputs = "causal", REAL["left"] | {"block_sequence_ids": torch.arange(13).expand(2, -1) // 3}, *qkv(13)
     torch.compiler.reset()
@@ -208,14 +223,14 @@ def test_the_compiler_forms_a_mask_that_has_no_pattern():
 
 def test_a_mask_that_is_made_for_one_query_serves_many():
     q, k, v = qkv(13)
-    made = (KINDS["full"](CONFIGS[name], q[:, 0, :1], **REAL["holes"]) for name in CONFIGS)
+    made = (mask_of(name, "full", q[:, 0, :1], REAL["holes"]) for name in CONFIGS)
     torch.testing.assert_close(ours(q, k, v, next(made)), eager(q, k, v, next(made)))
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_an_edit_in_place_is_honoured(compiled):
     def edited(name, function, q, k, v):
-        mask = KINDS["causal"](CONFIGS[name], q[:, 0], cache=None, **REAL["right"])
+        mask = mask_of(name, "causal", q[:, 0], REAL["right"])
         mask[:, :, :5, :5] = 0
         return function(q, k, v, mask)
 
